@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use walkdir::WalkDir;
 
 use super::decode::{decode, is_image, missing_target};
-use super::{Dataset, Framing};
+use super::{Dataset, Framing, Origin};
 
 /// How many unreadable images an error lists.
 const MAX_NAMED: usize = 20;
@@ -53,7 +53,11 @@ pub fn read_folder(root: &Path, framing: Framing) -> Result<Dataset> {
     }
     ensure!(!paths.is_empty(), "{root:?} has no images in subfolders: it needs one subfolder a person");
     ignored.files.extend(beside);
-    Ok(Dataset { classes, labels, framing, pixels: decode_all(&paths, framing)?, ignored })
+    let pixels = decode_all(&paths, framing)?;
+    let origin =
+        |path: &PathBuf| Ok(Origin::new(path.strip_prefix(root)?.display().to_string(), &fs::read(path)?));
+    let origins = paths.par_iter().map(origin).collect::<Result<_>>()?;
+    Ok(Dataset { classes, labels, origins, framing, pixels, ignored })
 }
 
 fn is_hidden(name: &OsStr) -> bool {

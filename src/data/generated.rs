@@ -19,7 +19,7 @@ pub fn generated_faces(people: usize, images_each: usize, framing: Framing, seed
     );
     let digits = people.to_string().len();
     let classes = (1..=people).map(|person| format!("person{person:0digits$}")).collect();
-    Dataset { classes, labels, framing, pixels, ignored: super::Ignored::default() }
+    Dataset::new(classes, labels, framing, pixels)
 }
 
 type Colour = [f64; 3];
