@@ -90,6 +90,7 @@ fn an_impossible_flag_is_a_usage_error_that_names_it() {
         ("--noise-sigma -1", "--noise-sigma"),
         ("--noise-fraction 1.5", "--noise-fraction"),
         ("--kernels plain", "--kernels applies only to a GPU"),
+        ("--checkpoint-every 0", "--checkpoint-every"),
         ("--threads 0", "--threads"),
         ("--precision bf16", "--precision f32"),
         ("--config missing.toml", "missing.toml"),
@@ -109,9 +110,8 @@ fn a_gpu_that_is_not_there_is_a_failure() {
 #[test]
 fn too_little_memory_is_a_failure_that_leaves_nothing() {
     let workspace = Workspace::new();
-    let line = "ulimit -v 2000000 && exec \"$0\" train --device cpu --threads 2 --out run --input 512x512x1 --batch-size 99";
-    let mut limited = std::process::Command::new("sh");
-    limited.args(["-c", line, env!("CARGO_BIN_EXE_facekiln")]).current_dir(workspace.path(""));
+    let line = "train --device cpu --threads 2 --out run --input 512x512x1 --batch-size 99";
+    let mut limited = workspace.limited("ulimit -v 2000000 &&", env!("CARGO_BIN_EXE_facekiln"), line);
     Finished::from(&mut limited).assert_ends(1, &["memory"]);
     assert!(!workspace.path("run").exists());
 }
@@ -129,8 +129,8 @@ fn a_run_is_never_overwritten() {
 
     // A model alone is enough to protect a folder.
     let model = workspace.read("run/model.safetensors");
-    for name in ["run/config.toml", "run/metrics.jsonl"] {
-        fs::remove_file(workspace.path(name)).unwrap();
+    for name in ["config.toml", "metrics.jsonl", "images.jsonl", "finished.json", ".lock"] {
+        fs::remove_file(workspace.path("run").join(name)).unwrap();
         train(3).assert_ends(1, &["already holds a run"]);
     }
     assert!(workspace.read("run/model.safetensors") == model);

@@ -4,8 +4,12 @@
 use anyhow::{Context, Result, ensure};
 
 use super::Session;
-use crate::tape::instruction::Tensor;
+use crate::tape::instruction::{Distances, Tensor};
 use crate::tape::{Role, Value, Weights};
+
+pub(super) fn centre_tensor(distances: Distances) -> Tensor {
+    Tensor { buffer: distances.centres, ..distances.embedding.values }
+}
 
 impl Session {
     /// A value of the last training pass, or `None` if it was fused away.
@@ -48,8 +52,7 @@ impl Session {
 
     /// One row a class, if the loss has centres.
     pub fn centres(&mut self) -> Result<Option<Vec<f32>>> {
-        let centres = self.plan.distances.map(|it| Tensor { buffer: it.centres, ..it.embedding.values });
-        self.read_value(centres, self.network.embedding())
+        self.read_value(self.plan.distances.map(centre_tensor), self.network.embedding())
     }
 
     fn read_value(&mut self, tensor: Option<Tensor>, value: Value) -> Result<Option<Vec<f32>>> {
@@ -64,10 +67,6 @@ impl Session {
             values.len() == self.plan.job.batch * shape.elements(),
             "the values are not a batch of {shape}"
         );
-        let mut padded = vec![0.0; tensor.buffer.len];
-        for (pixel, values) in padded.chunks_mut(tensor.shape.channels).zip(values.chunks(shape.channels)) {
-            pixel[..shape.channels].copy_from_slice(values);
-        }
-        self.write_floats(tensor.buffer, &padded)
+        self.write_tensor(tensor, shape.channels, values)
     }
 }

@@ -7,6 +7,7 @@ mod device;
 mod inspect;
 pub mod reference;
 mod session;
+mod snapshot;
 
 use std::time::Duration;
 
@@ -17,6 +18,7 @@ pub use choices::Choices;
 pub use cuda::{Choice, Kernels, Tuned, Tuner, serve_tuner};
 pub use device::{Device, DeviceChoice};
 pub use session::{Inferred, NonFinite, Session};
+pub use snapshot::{HostTensor, NamedTensors, Snapshot};
 
 /// A plan's memory and code on one device. Calls take effect in order.
 trait Executor {

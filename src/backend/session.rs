@@ -4,10 +4,11 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use bytemuck::Pod;
 use half::bf16;
 use half::slice::HalfFloatSliceExt;
+use rayon::prelude::*;
 
 use super::{Device, Executor, Tuned};
 use crate::tape::instruction::Tensor;
@@ -21,6 +22,18 @@ use crate::tape::{
 pub struct NonFinite {
     /// Counted from 1.
     pub step: usize,
+}
+
+impl NonFinite {
+    /// The device checks losses and gradients, but an update or a running statistic can overflow too.
+    pub(crate) fn check_weights(weights: &Weights, step: usize) -> Result<()> {
+        let is_finite = |values: &Vec<f32>| values.iter().fold(true, |all, value| all & value.is_finite());
+        if weights.iter().all(is_finite) {
+            Ok(())
+        } else {
+            Err(Self { step }).context("the weights have overflowed")
+        }
+    }
 }
 
 impl fmt::Display for NonFinite {
@@ -44,7 +57,7 @@ pub struct Session {
     executor: Box<dyn Executor>,
     tuned: Option<Tuned>,
     /// Improved Adam's shared rate memory. It depends on the rates alone, so the host keeps it.
-    remembered_rate: f64,
+    pub(super) remembered_rate: f64,
 }
 
 impl Session {
@@ -63,24 +76,24 @@ impl Session {
             plan.images.len,
             images.len()
         );
-        let sizes = network.parameters().iter().map(|parameter| parameter.elements());
-        ensure!(weights.iter().map(Vec::len).eq(sizes), "the weights do not fit the network");
         let (executor, tuned) = device.load(Arc::clone(&plan))?;
         let mut session =
             Self { network: network.clone(), plan: Arc::clone(&plan), executor, tuned, remembered_rate: 0.0 };
-
-        let mut trained = vec![0.0; plan.weights.exact.len];
-        let mut statistics = vec![0.0; plan.statistics.len];
-        for ((parameter, layout), values) in network.parameters().iter().zip(plan.layouts()).zip(weights) {
-            let flat = if parameter.role == Role::Statistic { &mut statistics } else { &mut trained };
-            layout.for_each(|index, position| flat[position] = values[index]);
-        }
-        for buffer in [plan.weights.exact].into_iter().chain(plan.weights.rounded) {
-            session.write_floats(buffer, &trained)?;
-        }
-        session.write_floats(plan.statistics, &statistics)?;
+        session.set_weights(weights)?;
         session.write(plan.images, images)?;
         Ok(session)
+    }
+
+    /// Replaces the weights that training works on, and the running statistics.
+    pub fn set_weights(&mut self, weights: &Weights) -> Result<()> {
+        let sizes = self.network.parameters().iter().map(|parameter| parameter.elements());
+        ensure!(weights.iter().map(Vec::len).eq(sizes), "the weights do not fit the network");
+        let (set, statistics) = (self.plan.weights, self.plan.statistics);
+        let trained = self.flatten(weights, set.exact, |role| role != Role::Statistic);
+        for buffer in [set.exact].into_iter().chain(set.rounded) {
+            self.write_floats(buffer, &trained)?;
+        }
+        self.write_floats(statistics, &self.flatten(weights, statistics, |role| role == Role::Statistic))
     }
 
     pub fn plan(&self) -> &Plan {
@@ -208,10 +221,23 @@ impl Session {
         }
     }
 
+    /// Lays the parameters that `buffer` holds out as the device does.
+    pub(super) fn flatten(&self, weights: &Weights, buffer: Buffer, holds: fn(Role) -> bool) -> Vec<f32> {
+        let mut flat = vec![0.0; buffer.len];
+        for ((parameter, layout), values) in
+            self.network.parameters().iter().zip(self.plan.layouts()).zip(weights)
+        {
+            if holds(parameter.role) {
+                layout.for_each(|index, position| flat[position] = values[index]);
+            }
+        }
+        flat
+    }
+
     /// Splits a flat buffer into PyTorch's layouts, and fills in the running statistics.
     pub(super) fn read_parameters(&mut self, trained: Buffer) -> Result<Weights> {
         let (trained, statistics) = (self.read_floats(trained)?, self.read_floats(self.plan.statistics)?);
-        let parameters = self.network.parameters().iter().zip(self.plan.layouts());
+        let parameters = self.network.parameters().par_iter().zip(self.plan.layouts());
         Ok(parameters
             .map(|(parameter, layout)| {
                 let flat = if parameter.role == Role::Statistic { &statistics } else { &trained };
@@ -226,6 +252,15 @@ impl Session {
     pub(super) fn read_tensor(&mut self, tensor: Tensor, channels: usize) -> Result<Vec<f32>> {
         let values = self.read_floats(tensor.buffer)?;
         Ok(values.chunks(tensor.shape.channels).flat_map(|pixel| &pixel[..channels]).copied().collect())
+    }
+
+    /// Writes `channels` to each pixel, and zeros to its padding.
+    pub(super) fn write_tensor(&mut self, tensor: Tensor, channels: usize, values: &[f32]) -> Result<()> {
+        let mut padded = vec![0.0; tensor.buffer.len];
+        for (pixel, values) in padded.chunks_mut(tensor.shape.channels).zip(values.chunks(channels)) {
+            pixel[..channels].copy_from_slice(values);
+        }
+        self.write_floats(tensor.buffer, &padded)
     }
 
     pub(super) fn read_floats(&mut self, buffer: Buffer) -> Result<Vec<f32>> {
@@ -253,7 +288,7 @@ impl Session {
     }
 
     /// Writes to the start of the buffer.
-    fn write<T: Pod>(&mut self, buffer: Buffer, values: &[T]) -> Result<()> {
+    pub(super) fn write<T: Pod>(&mut self, buffer: Buffer, values: &[T]) -> Result<()> {
         if values.is_empty() {
             return Ok(());
         }

@@ -3,6 +3,8 @@
 mod output;
 mod profile;
 mod progress;
+mod resume;
+mod signals;
 mod train;
 mod validate;
 

@@ -11,6 +11,8 @@ use super::output::note;
 pub struct Progress {
     bar: ProgressBar,
     started: Instant,
+    /// The steps that were taken before this process started.
+    earlier: usize,
     batch: usize,
     steps: usize,
     epochs: usize,
@@ -20,10 +22,11 @@ impl Progress {
     pub fn new(trainer: &Trainer) -> Result<Self> {
         let bar = ProgressBar::new(trainer.steps() as u64)
             .with_style(ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}")?)
+            .with_position(trainer.taken() as u64)
             .with_finish(ProgressFinish::AndClear);
         bar.tick();
         let (batch, steps, epochs) = (trainer.batch(), trainer.steps(), trainer.epochs());
-        Ok(Self { bar, started: Instant::now(), batch, steps, epochs })
+        Ok(Self { bar, started: Instant::now(), earlier: trainer.taken(), batch, steps, epochs })
     }
 
     pub fn show(&self, event: Event) {
@@ -39,13 +42,17 @@ impl Progress {
                     accuracy.map(|share| format!("  accuracy {:.1}%", 100.0 * share)).unwrap_or_default();
                 let line =
                     format!("epoch {epoch}/{}  loss {loss:.4}{accuracy}  {}", self.epochs, self.pace(steps));
-                self.bar.suspend(|| note(line));
+                self.note(line);
             }
         }
     }
 
+    pub fn note(&self, line: String) {
+        self.bar.suspend(|| note(line));
+    }
+
     fn pace(&self, taken: usize) -> String {
-        let step_seconds = self.started.elapsed().as_secs_f64() / taken as f64;
+        let step_seconds = self.started.elapsed().as_secs_f64() / (taken - self.earlier) as f64;
         let left = FormattedDuration(Duration::from_secs_f64(step_seconds * (self.steps - taken) as f64));
         format!("{:.1} images/s  {left} left", self.batch as f64 / step_seconds)
     }

@@ -6,14 +6,19 @@ use std::time::Instant;
 use anyhow::{Result, anyhow};
 use clap::Args;
 use facekiln::backend::{Device, NonFinite};
-use facekiln::data::{Dataset, Ignored};
+use facekiln::data::{Dataset, Ignored, Manifest, Split};
 use facekiln::models::Model;
-use facekiln::tape::Precision;
-use facekiln::train::{Flags, ModelFile, RunFolder, Settings, Trainer};
-use serde::Serialize;
+use facekiln::tape::{Network, Precision, Weights};
+use facekiln::train::{
+    Checkpoint, Event, Flags, Head, ModelFile, Occasion, Outcome, Pretrained, RunFolder, RunIdentity, Saving,
+    Settings, Stopped, Trainer,
+};
+use serde::{Deserialize, Serialize};
 
 use super::output::{note, print, print_json};
 use super::progress::Progress;
+use super::resume::Earlier;
+use super::signals::Signals;
 use super::{Failure, Global, note_idle};
 
 /// How many people the line about the data names.
@@ -27,12 +32,16 @@ pub struct Arguments {
     /// A TOML file of settings, such as a run's config.toml; flags override it
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Goes on with the run in --out, from its last checkpoint
+    #[arg(long)]
+    resume: bool,
     #[command(flatten)]
     flags: Flags,
 }
 
-#[derive(Serialize)]
-struct Summary {
+/// What a run came to. Its folder keeps this.
+#[derive(Serialize, Deserialize)]
+struct Figures {
     device: String,
     precision: Precision,
     model: Model,
@@ -44,67 +53,144 @@ struct Summary {
     steps_without_triplets: usize,
     loss: Option<f64>,
     accuracy: Option<f64>,
+}
+
+#[derive(Serialize)]
+struct Summary {
+    /// `None` for a finished run whose folder lacks them.
+    #[serde(flatten)]
+    figures: Option<Figures>,
     seconds: f64,
     model_file: String,
 }
 
-pub fn run(Arguments { out, config, flags }: Arguments, global: &Global) -> Result<(), Failure> {
-    let flags = Flags { precision: global.precision, kernels: global.kernels, ..flags };
-    let flags = match config {
-        Some(path) => flags.over_file(&path),
-        None => Ok(flags),
-    };
-    let mut settings = flags.and_then(Settings::new).map_err(Failure::Usage)?;
-    RunFolder::check_free(&out)?;
-    let (device, precision) =
-        global.open_device(settings.recipe.precision, settings.kernels(), settings.tuned())?;
-    if device.is_cpu() {
-        settings.drop_kernels();
+impl Summary {
+    fn new(figures: Option<Figures>, started: Instant, folder: &RunFolder) -> Self {
+        Self {
+            figures,
+            seconds: started.elapsed().as_secs_f64(),
+            model_file: folder.model_path().display().to_string(),
+        }
     }
-    note_idle(&settings);
-    let summary =
-        train(&settings, &device, precision, &out).map_err(|error| match error.is::<NonFinite>() {
-            true => anyhow!("{error:#}, and give another --out, since {out:?} keeps this run's metrics"),
-            false => error,
-        })?;
-    if summary.steps_without_triplets > 0 {
-        note(format!(
-            "no valid triplets in {} of {} steps: a batch needs two images of one person and one of another",
-            summary.steps_without_triplets, summary.steps
-        ));
-    }
-    Ok(if global.json { print_json(&summary) } else { print_summary(&summary) }?)
 }
 
-fn train(settings: &Settings, device: &Device, precision: Precision, out: &Path) -> Result<Summary> {
+/// What a run starts from.
+struct Start {
+    settings: Settings,
+    earlier: Option<Earlier>,
+    pretrained: Option<Pretrained>,
+}
+
+pub fn run(Arguments { out, config, resume, flags }: Arguments, global: &Global) -> Result<(), Failure> {
+    let mut given = Flags { precision: global.precision, kernels: global.kernels, ..flags };
+    if let Some(path) = config {
+        given = given.over_file(&path).map_err(Failure::Usage)?;
+    }
+    let mut start = match resume.then(|| Earlier::find(&out, &given)).transpose()?.flatten() {
+        Some((earlier, settings)) if earlier.folder.is_finished() => {
+            let summary = recall(&earlier, &settings, given.data.is_some())?;
+            note(format!("the run in {out:?} has already finished"));
+            return Ok(print_summary(&summary, global)?);
+        }
+        Some((earlier, settings)) => {
+            let init = settings.init().filter(|_| earlier.checkpoint.is_none());
+            Start { pretrained: init.map(Pretrained::read).transpose()?, settings, earlier: Some(earlier) }
+        }
+        None => {
+            let pretrained = given.init.as_deref().map(Pretrained::read).transpose()?;
+            pretrained.iter().for_each(|model| model.fill(&mut given.step));
+            let settings = Settings::new(given).map_err(Failure::Usage)?;
+            RunFolder::check_free(&out)?;
+            Start { settings, earlier: None, pretrained }
+        }
+    };
+    let (device, precision) = open_device(&mut start, global)?;
+    note_idle(&start.settings);
+
+    let signals = Signals::default();
+    let finished = train(start, &device, precision, &out, &signals).and_then(|it| print_summary(&it, global));
+    match &finished {
+        Err(error) if error.is::<Stopped>() => note(format!("{error}: --resume goes on with {out:?}")),
+        Err(_) => return Ok(finished?),
+        Ok(()) => {}
+    }
+    signals.obey();
+    Ok(finished?)
+}
+
+fn open_device(
+    Start { settings, earlier, .. }: &mut Start,
+    global: &Global,
+) -> Result<(Device, Precision), Failure> {
+    let open = |it: &Settings| global.open_device(it.recipe.precision, it.kernels(), it.tuned());
+    let opened = match open(settings) {
+        // A run goes on where the precision or the kernels that it began with are lacking.
+        Err(Failure::Usage(_)) if earlier.is_some() => {
+            settings.set_arithmetic(global.precision, global.kernels);
+            open(settings)
+        }
+        opened => opened,
+    }?;
+    if opened.0.is_cpu() {
+        settings.drop_kernels();
+    }
+    Ok(opened)
+}
+
+/// The result of a finished run. Its data may be gone by now, but what is there or given has to be the same.
+fn recall(earlier: &Earlier, settings: &Settings, data_is_given: bool) -> Result<Summary> {
     let started = Instant::now();
+    if data_is_given || settings.folder().is_some_and(Path::exists) {
+        let data = settings.dataset()?;
+        earlier.check_images(&Manifest::new(
+            &data,
+            &Split::new(&data, settings.recipe.holdout, settings.recipe.seed),
+        ))?;
+    }
+    Ok(Summary::new(earlier.folder.result()?, started, &earlier.folder))
+}
+
+fn train(
+    start: Start,
+    device: &Device,
+    precision: Precision,
+    out: &Path,
+    signals: &Signals,
+) -> Result<Summary> {
+    let (Start { settings, earlier, pretrained }, started) = (start, Instant::now());
     let data = settings.dataset()?;
     note_ignored(&data.ignored);
     let network = settings.network(data.classes.len())?;
-    let trainer = Trainer::new(device, &network, &data, &settings.recipe)?;
-    describe(settings, &data, &trainer);
+    let weights = pretrained.map(|model| adapt(model, &settings, &network, &data)).transpose()?;
+    let mut trainer = Trainer::new(device, &network, &data, &settings.recipe)?;
+    weights.map_or(Ok(()), |weights| trainer.start_from(&weights))?;
+    let manifest = Manifest::new(&data, trainer.split());
+    earlier.iter().try_for_each(|earlier| earlier.check_images(&manifest))?;
+    describe(&settings, &data, &trainer);
     let (train_images, holdout_images) = (trainer.split().train.len(), trainer.split().holdout.len());
     let batch_size = trainer.batch();
 
     // Only now that nothing can refuse the run is anything written.
-    let origin = format!("# facekiln {} on {device}, in {precision}\n", env!("CARGO_PKG_VERSION"));
-    let mut folder =
-        RunFolder::claim(out, &(origin + &settings.to_toml(trainer.tuned())?), settings.recipe.loss)?;
-    let progress = Progress::new(&trainer)?;
-    let outcome = trainer.run(|event| {
-        progress.show(event);
-        folder.record(event)
-    })?;
-    let path = folder.model_path();
-    ModelFile {
-        architecture: Some(settings.architecture),
-        network: &network,
-        data: &data,
-        outcome: &outcome,
-    }
-    .save(&path)?;
+    let engine = format!("facekiln {} on {device}, in {precision}", env!("CARGO_PKG_VERSION"));
+    signals.catch()?;
+    let folder = match earlier {
+        Some(earlier) => earlier.hand_over(&mut trainer, &engine)?,
+        None => {
+            let config = format!("# {engine}\n{}", settings.to_toml(trainer.tuned())?);
+            RunFolder::claim(out, &config, |message| note(message))?
+        }
+    };
+    folder.record_images(&manifest)?;
+    let identity = RunIdentity {
+        settings: settings.to_toml(None)?,
+        data: manifest.digest(),
+        classes: data.classes.clone(),
+        engine,
+    };
+    let outcome = take_steps(trainer, &settings, &folder, &identity, signals)
+        .map_err(|error| advise(error, out, &folder))?;
 
-    Ok(Summary {
+    let figures = Figures {
         device: device.to_string(),
         precision,
         model: settings.architecture.model,
@@ -116,9 +202,70 @@ fn train(settings: &Settings, device: &Device, precision: Precision, out: &Path)
         steps_without_triplets: outcome.steps_without_triplets,
         loss: outcome.loss,
         accuracy: outcome.accuracy,
-        seconds: started.elapsed().as_secs_f64(),
-        model_file: path.display().to_string(),
-    })
+    };
+    let model = ModelFile {
+        architecture: Some(settings.architecture),
+        network: &network,
+        data: &data,
+        outcome: &outcome,
+    };
+    folder
+        .finish(&figures, &model, settings.checkpoint_every().is_some())
+        .map_err(|error| advise(error, out, &folder))?;
+    Ok(Summary::new(Some(figures), started, &folder))
+}
+
+fn adapt(model: Pretrained, settings: &Settings, network: &Network, data: &Dataset) -> Result<Weights> {
+    let (weights, head) = model.into_weights(network, &data.classes, settings.recipe.seed)?;
+    let kept = match head {
+        Head::Kept => "the backbone and the head are kept, since the people are the same".into(),
+        Head::New => format!("the backbone is kept, with a new head for {} people", data.classes.len()),
+    };
+    note(format!("starting from {:?}: {kept}", settings.init().unwrap_or("".as_ref())));
+    Ok(weights)
+}
+
+fn take_steps(
+    trainer: Trainer,
+    settings: &Settings,
+    folder: &RunFolder,
+    identity: &RunIdentity,
+    signals: &Signals,
+) -> Result<Outcome> {
+    let metrics = folder.metrics(settings.recipe.loss, trainer.taken())?;
+    let progress = Progress::new(&trainer)?;
+    let report = |event: Event| {
+        progress.show(event);
+        metrics.record(event)
+    };
+    let save = |state, occasion| {
+        match metrics.sync().and_then(|()| folder.save(&Checkpoint { run: identity.clone(), state })) {
+            // Stopping would lose just the work that this checkpoint was to protect.
+            Err(error) if occasion == Occasion::Timer => {
+                progress.note(format!("warning: going on without a new checkpoint: {error:#}"));
+                Ok(())
+            }
+            saved => saved,
+        }
+    };
+    let saving =
+        Saving { every: settings.checkpoint_every(), period: Saving::USUAL_PERIOD, stop: &signals.stop };
+    let outcome = trainer.run_saving(saving, report, save)?;
+    metrics.sync().map(|()| outcome)
+}
+
+/// Says how to go on after a failure.
+fn advise(error: anyhow::Error, out: &Path, folder: &RunFolder) -> anyhow::Error {
+    match (error.is::<NonFinite>(), folder.checkpoint_path()) {
+        (true, None) => anyhow!("{error:#}, and give another --out, since {out:?} keeps this run's metrics"),
+        (true, Some(path)) => {
+            anyhow!(
+                "{error:#}, and give another --out. The last good checkpoint is {path:?}, which --init takes"
+            )
+        }
+        (false, Some(path)) if !error.is::<Stopped>() => anyhow!("{error:#}. --resume goes on from {path:?}"),
+        (false, _) => error,
+    }
 }
 
 fn note_ignored(Ignored { files, folders }: &Ignored) {
@@ -163,12 +310,20 @@ fn describe(settings: &Settings, data: &Dataset, trainer: &Trainer) {
     ));
 }
 
-fn print_summary(summary: &Summary) -> Result<()> {
-    if let Some(loss) = summary.loss {
+fn print_summary(summary: &Summary, global: &Global) -> Result<()> {
+    if let Some(Figures { steps_without_triplets: without @ 1.., steps, .. }) = summary.figures {
+        note(format!(
+            "no valid triplets in {without} of {steps} steps: a batch needs two images of one person and one of another"
+        ));
+    }
+    if global.json {
+        return print_json(summary);
+    }
+    if let Some(Figures { loss: Some(loss), .. }) = summary.figures {
         print(format!("loss      {loss:.4}"))?;
     }
-    if let Some(accuracy) = summary.accuracy {
-        print(format!("accuracy  {:.2}% of {} held-out images", 100.0 * accuracy, summary.holdout_images))?;
+    if let Some(Figures { accuracy: Some(accuracy), holdout_images, .. }) = summary.figures {
+        print(format!("accuracy  {:.2}% of {holdout_images} held-out images", 100.0 * accuracy))?;
     }
     print(format!("saved     {:?} after {:.1} s", summary.model_file, summary.seconds))
 }

@@ -1,8 +1,9 @@
 //! Settings as TOML. A key is a flag's name, and its value goes through that flag's own parser.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read};
-use std::path::{self, Path};
+use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{CommandFactory, Parser};
@@ -14,7 +15,10 @@ use crate::tape::Precision;
 
 const MAX_BYTES: u64 = 1 << 20;
 const DATA: &str = "data";
+const INIT: &str = "init";
 const TUNED: &str = "tuned";
+/// What may differ between the parts of one run. The data is known by its content, wherever it lies.
+const FREE_TO_CHANGE: [&str; 4] = [DATA, "precision", "kernels", "checkpoint-every"];
 
 #[derive(Parser)]
 #[command(no_binary_name = true, disable_help_flag = true)]
@@ -52,19 +56,51 @@ impl Flags {
             // The shortcuts go with the file's model, which a flag has replaced.
             flags.step.levels = Some(1);
         }
-        Ok(Self { data: self.data.or(saved.data), tuned: self.tuned.or(saved.tuned), ..flags })
+        Ok(Self {
+            data: self.data.or(saved.data),
+            init: self.init.or(saved.init),
+            tuned: self.tuned.or(saved.tuned),
+            ..flags
+        })
+    }
+
+    /// Paths in the text are relative to `folder`.
+    pub(super) fn from_toml(text: &str, folder: &Path) -> Result<Self> {
+        let mut table: Table = text.parse()?;
+        let (data, init) = (take_path(&mut table, DATA, folder)?, take_path(&mut table, INIT, folder)?);
+        let tuned = table.remove(TUNED).map(Value::try_into).transpose();
+        let tuned = tuned.with_context(|| format!("the {TUNED} lines are damaged, and may be deleted"))?;
+        Ok(Self { data, init, tuned, ..parse(&table)? })
     }
 }
 
 impl Settings {
     /// A file that repeats the run when it is given to `--config`, from any folder.
     pub fn to_toml(&self, tuned: Option<&Tuned>) -> Result<String> {
-        let mut data = Table::new();
-        if let Some(folder) = self.folder() {
-            data.insert(DATA.into(), path::absolute(folder)?.to_string_lossy().as_ref().into());
-        }
         let tuned = tuned.map(tuned_lines).transpose()?.unwrap_or_default();
-        Ok(format!("{data}{}{tuned}", toml::to_string(&self.flags)?))
+        Ok(format!("{}{}{tuned}", self.paths()?, toml::to_string(&self.flags)?))
+    }
+
+    /// Names each setting that makes `now` another run, with both values.
+    pub fn changes_to(&self, now: &Self) -> Result<Vec<String>> {
+        let table = |settings: &Self| anyhow::Ok(settings.to_toml(None)?.parse::<Table>()?);
+        let tables = [table(self)?, table(now)?];
+        let keys: BTreeSet<&str> = tables.iter().flat_map(Table::keys).map(String::as_str).collect();
+        let change = |key| {
+            let [before, now] = tables.each_ref().map(|it| it.get(key).map_or("not set".into(), as_argument));
+            (before != now).then(|| format!("--{key} was {before} and is now {now}"))
+        };
+        Ok(keys.into_iter().filter(|key| !FREE_TO_CHANGE.contains(key)).filter_map(change).collect())
+    }
+
+    fn paths(&self) -> Result<Table> {
+        let mut paths = Table::new();
+        for (key, path) in [(DATA, self.folder()), (INIT, self.init())] {
+            if let Some(path) = path {
+                paths.insert(key.into(), path::absolute(path)?.to_string_lossy().as_ref().into());
+            }
+        }
+        Ok(paths)
     }
 }
 
@@ -81,15 +117,15 @@ fn tuned_lines(Tuned { card, choices }: &Tuned) -> Result<String> {
 fn read(path: &Path) -> Result<Flags> {
     let text = io::read_to_string(File::open(path)?.take(MAX_BYTES + 1))?;
     ensure!(text.len() as u64 <= MAX_BYTES, "the file is past the limit of {MAX_BYTES} bytes");
-    let mut table: Table = text.parse()?;
-    let data = match table.remove(DATA) {
-        Some(Value::String(folder)) => Some(path.with_file_name("").join(folder)),
-        Some(other) => bail!("{DATA} must be a path in quotes, not {other}"),
-        None => None,
-    };
-    let tuned = table.remove(TUNED).map(Value::try_into).transpose();
-    let tuned = tuned.with_context(|| format!("the {TUNED} lines are damaged, and may be deleted"))?;
-    Ok(Flags { data, tuned, ..parse(&table)? })
+    Flags::from_toml(&text, &path.with_file_name(""))
+}
+
+fn take_path(table: &mut Table, key: &str, folder: &Path) -> Result<Option<PathBuf>> {
+    match table.remove(key) {
+        Some(Value::String(path)) => Ok(Some(folder.join(path))),
+        Some(other) => bail!("{key} must be a path in quotes, not {other}"),
+        None => Ok(None),
+    }
 }
 
 fn parse(table: &Table) -> Result<Flags> {

@@ -76,6 +76,13 @@ pub struct Flags {
     /// Decides the starting weights, the split, the order and the noise [default: 0]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(..=i64::MAX as u64))]
     pub seed: Option<u64>,
+    /// Fine-tunes this model or checkpoint, with a new classifier if the people differ
+    #[arg(long, value_name = "MODEL")]
+    #[serde(skip)]
+    pub init: Option<PathBuf>,
+    /// Saves a checkpoint this often, as well as every five minutes and on Ctrl-C
+    #[arg(long, value_name = "STEPS", value_parser = value_parser!(u32).range(1..))]
+    pub checkpoint_every: Option<u32>,
     /// On the command line this is a global flag.
     #[arg(skip)]
     pub precision: Option<Precision>,
@@ -141,7 +148,7 @@ pub struct Flags {
     pub noise_fraction: Option<f64>,
 }
 
-fn parse_shape(text: &str) -> Result<Shape> {
+pub(super) fn parse_shape(text: &str) -> Result<Shape> {
     let [height, width, channels] = numbers(text, &['x', 'X', '×']).context("write it like 64x64x1")?;
     Ok(Shape::new(height, width, channels))
 }

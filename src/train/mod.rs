@@ -2,20 +2,30 @@
 //!
 //! [`Flags`] resolve to [`Settings`], whose [`Recipe`] a [`Trainer`] follows on any network.
 
+mod checkpoint;
 mod config;
 mod flags;
+mod metrics;
 mod model_file;
+mod pretrained;
 mod profile;
 mod recipe;
 mod run_folder;
+mod saving;
 mod scoring;
 mod settings;
+mod tensor_file;
 mod trainer;
+mod whole_file;
 
+pub use checkpoint::{Checkpoint, RunIdentity};
 pub use flags::{Flags, LossKind, StepFlags};
+pub use metrics::Metrics;
 pub use model_file::ModelFile;
+pub use pretrained::{Head, Pretrained};
 pub use profile::{Convolution, LayerTiming, Limits, Probe, Timing, profile, trace};
 pub use recipe::{Length, Recipe, Schedule};
 pub use run_folder::RunFolder;
+pub use saving::{Occasion, Saving, Stopped};
 pub use settings::{Idle, Settings};
-pub use trainer::{Epoch, Event, Outcome, Step, Trainer};
+pub use trainer::{Epoch, Event, Outcome, Step, Trainer, TrainingState};

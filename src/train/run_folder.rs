@@ -1,104 +1,202 @@
 //! The folder that a run writes to.
 
-use std::fs::{self, File};
-use std::io::Write;
+use std::fs::{self, File, TryLockError};
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use super::{Epoch, Event, Step};
+use super::metrics::json_lines;
+use super::tensor_file::UnknownVersion;
+use super::{Checkpoint, Metrics, ModelFile, whole_file};
+use crate::data::Manifest;
 use crate::tape::Loss;
 
+/// Written first: a folder that has it holds a run.
 const CONFIG: &str = "config.toml";
+const IMAGES: &str = "images.jsonl";
 const METRICS: &str = "metrics.jsonl";
+const CHECKPOINT: &str = "checkpoint.safetensors";
+const PREVIOUS: &str = "checkpoint-previous.safetensors";
+const RESULT: &str = "finished.json";
+/// Written last: a run that has it is finished.
 const MODEL: &str = "model.safetensors";
+const LOCK: &str = ".lock";
 
 pub struct RunFolder {
     path: PathBuf,
-    metrics: File,
-    loss: Loss,
-}
-
-/// A line of the metrics. A term that the loss does not measure is null.
-#[derive(Serialize)]
-#[serde(tag = "event", rename_all = "lowercase")]
-enum Line {
-    Step {
-        step: usize,
-        epoch: usize,
-        loss: f32,
-        softmax: Option<f32>,
-        center: Option<f32>,
-        triplet: Option<f32>,
-        penalty: Option<f32>,
-        triplets: Option<u32>,
-        lr: f64,
-    },
-    Epoch(Epoch),
+    /// Receives each message for the user.
+    report: fn(&str),
+    /// The system frees it however the process ends. A finished run is only read, and needs none.
+    _lock: Option<File>,
 }
 
 impl RunFolder {
     /// Fails if `path` is a file or holds a run. It writes nothing, so it can come before slow work.
     pub fn check_free(path: &Path) -> Result<()> {
         ensure!(path.is_dir() || !path.exists(), "{path:?} is not a folder: give another --out");
-        for name in [CONFIG, METRICS, MODEL] {
+        for name in [MODEL, CONFIG, METRICS, IMAGES, CHECKPOINT, PREVIOUS, RESULT] {
+            let or_resume = if name == CONFIG { ", or add --resume to go on with it" } else { "" };
             let is_taken = path.join(name).symlink_metadata().is_ok();
-            ensure!(!is_taken, "{path:?} already holds a run ({name} is there): give another --out");
+            ensure!(
+                !is_taken,
+                "{path:?} already holds a run ({name} is there): give another --out{or_resume}"
+            );
         }
         Ok(())
     }
 
     /// Starts a run in `path`. Of several processes that try at once, one succeeds.
-    pub fn claim(path: &Path, config: &str, loss: Loss) -> Result<Self> {
+    pub fn claim(path: &Path, config: &str, report: fn(&str)) -> Result<Self> {
         Self::check_free(path)?;
-        let cannot_write = || format!("cannot write to {path:?}");
-        fs::create_dir_all(path).with_context(cannot_write)?;
-        let mut config_file = match File::create_new(path.join(CONFIG)) {
-            Ok(file) => file,
-            Err(error) => return Self::check_free(path).and(Err(error).with_context(cannot_write)),
-        };
-        let metrics = config_file
-            .write_all(config.as_bytes())
-            .and_then(|()| File::create_new(path.join(METRICS)))
-            // Half a claim would block the retry.
-            .inspect_err(|_| _ = fs::remove_file(path.join(CONFIG)))
-            .with_context(cannot_write)?;
-        Ok(Self { path: path.into(), metrics, loss })
+        fs::create_dir_all(path).with_context(|| format!("cannot write to {path:?}"))?;
+        let folder = Self::lock(path, report)?;
+        Self::check_free(path)?;
+        whole_file::create(&folder.config_path(), config.as_bytes())?;
+        Ok(folder)
+    }
+
+    /// The run in `path`, finished or not, if one was started there. Fails if another process has it.
+    pub fn reopen(path: &Path, report: fn(&str)) -> Result<Option<Self>> {
+        let unlocked = Self { path: path.into(), report, _lock: None };
+        if !unlocked.config_path().exists() {
+            let no_settings = || format!("cannot resume without {:?}", unlocked.config_path());
+            return Self::check_free(path).map(|()| None).with_context(no_settings);
+        }
+        if unlocked.is_finished() { Ok(Some(unlocked)) } else { Self::lock(path, report).map(Some) }
+    }
+
+    fn lock(path: &Path, report: fn(&str)) -> Result<Self> {
+        let file = File::options().write(true).create(true).truncate(false).open(path.join(LOCK));
+        let file = file.with_context(|| format!("cannot write to {path:?}"))?;
+        match file.try_lock() {
+            Ok(()) => whole_file::sweep(path),
+            Err(TryLockError::WouldBlock) => {
+                bail!(
+                    "{path:?} already holds a run, and another process has it locked: wait for that one, or stop it"
+                )
+            }
+            Err(TryLockError::Error(error)) => {
+                report(&format!(
+                    "cannot lock {path:?} ({error}): see to it that no other process uses this run"
+                ));
+            }
+        }
+        Ok(Self { path: path.into(), report, _lock: Some(file) })
+    }
+
+    pub fn config_path(&self) -> PathBuf {
+        self.path.join(CONFIG)
     }
 
     pub fn model_path(&self) -> PathBuf {
         self.path.join(MODEL)
     }
 
-    /// Appends to the metrics in one write, so that a reader sees whole lines.
-    pub fn record(&mut self, event: Event) -> Result<()> {
-        let lines = match event {
-            Event::Steps(steps) => steps.iter().map(|step| self.line(step)).collect(),
-            Event::Epoch(epoch) => vec![Line::Epoch(epoch)],
-        };
-        let mut text = String::new();
-        for line in lines {
-            text += &(serde_json::to_string(&line)? + "\n");
-        }
-        self.metrics
-            .write_all(text.as_bytes())
-            .with_context(|| format!("cannot write {:?}", self.path.join(METRICS)))
+    /// The latest checkpoint's file, if there is one.
+    pub fn checkpoint_path(&self) -> Option<PathBuf> {
+        self.checkpoint_paths().next()
     }
 
-    fn line(&self, &Step { step, epoch, rate, terms }: &Step) -> Line {
-        let distances = self.loss.uses_embedding().then_some(terms);
-        Line::Step {
-            step,
-            epoch,
-            loss: terms.total,
-            softmax: self.loss.uses_logits().then_some(terms.softmax),
-            center: distances.map(|terms| terms.center),
-            triplet: distances.map(|terms| terms.triplet),
-            penalty: distances.map(|terms| terms.penalty),
-            triplets: distances.map(|terms| terms.triplets),
-            lr: rate,
+    fn checkpoint_paths(&self) -> impl Iterator<Item = PathBuf> {
+        [CHECKPOINT, PREVIOUS].into_iter().map(|name| self.path.join(name)).filter(|path| path.exists())
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.model_path().exists()
+    }
+
+    /// How `now` differs from the images that the run recorded, if it did.
+    pub fn changed_images(&self, now: &Manifest) -> Result<Option<String>> {
+        Ok(self.read_lines(IMAGES)?.and_then(|images| Manifest { images }.difference(now)))
+    }
+
+    /// Leaves an earlier record as it is.
+    pub fn record_images(&self, manifest: &Manifest) -> Result<()> {
+        let path = self.path.join(IMAGES);
+        if path.exists() { Ok(()) } else { whole_file::create(&path, &json_lines(&manifest.images)?) }
+    }
+
+    /// The metrics, cut back to the first `steps`.
+    pub fn metrics(&self, loss: Loss, steps: usize) -> Result<Metrics> {
+        let path = self.path.join(METRICS);
+        let (metrics, kept) = Metrics::open(path.clone(), loss, steps)?;
+        if kept < steps {
+            (self.report)(&format!(
+                "{path:?} has lost steps {} to {steps}, and goes on without them",
+                kept + 1
+            ));
         }
+        Ok(metrics)
+    }
+
+    /// The latest checkpoint that is whole. Where there are only damaged ones it fails, since starting again
+    /// would write over what a copy could still restore.
+    pub fn checkpoint(&self) -> Result<Option<Checkpoint>> {
+        let mut damaged = Vec::new();
+        for path in self.checkpoint_paths() {
+            let cannot_resume = || format!("cannot resume from {path:?}");
+            match Checkpoint::from_bytes(&fs::read(&path).with_context(cannot_resume)?) {
+                Ok(checkpoint) => {
+                    if let Some(cause) = damaged.first() {
+                        (self.report)(&format!("{cause}. The checkpoint before it takes its place"));
+                        // Or the next save would keep the damaged one in reserve.
+                        fs::rename(&path, self.path.join(CHECKPOINT)).with_context(cannot_resume)?;
+                    }
+                    return Ok(Some(checkpoint));
+                }
+                Err(error) if error.is::<UnknownVersion>() => return Err(error.context(cannot_resume())),
+                Err(error) => damaged.push(format!("{}: {error:#}", cannot_resume())),
+            }
+        }
+        ensure!(
+            damaged.is_empty(),
+            "{}. Restore a copy, or delete what is damaged to start again",
+            damaged.join("; ")
+        );
+        Ok(None)
+    }
+
+    /// The checkpoint before it stays in reserve. A failure leaves both as they were.
+    pub fn save(&self, checkpoint: &Checkpoint) -> Result<()> {
+        let path = self.path.join(CHECKPOINT);
+        let make_way = || unless_absent(fs::rename(&path, self.path.join(PREVIOUS))).map(drop);
+        whole_file::create_after(&path, &checkpoint.to_bytes()?, make_way)
+    }
+
+    /// Saves the result and the model, and then removes the checkpoints, but for the latest if it is wanted.
+    pub fn finish(&self, result: &impl Serialize, model: &ModelFile, keeps_checkpoint: bool) -> Result<()> {
+        let path = self.path.join(RESULT);
+        whole_file::create_after(&path, &json_lines([result])?, || {
+            unless_absent(fs::remove_file(&path)).map(drop)
+        })?;
+        model.save(&self.model_path())?;
+        for spent in self.checkpoint_paths().skip(keeps_checkpoint.into()) {
+            _ = fs::remove_file(spent);
+        }
+        Ok(())
+    }
+
+    /// What [`Self::finish`] was given, if the folder has it.
+    pub fn result<T: DeserializeOwned>(&self) -> Result<Option<T>> {
+        Ok(self.read_lines(RESULT)?.and_then(|mut lines| lines.pop()))
+    }
+
+    fn read_lines<T: DeserializeOwned>(&self, name: &str) -> Result<Option<Vec<T>>> {
+        let path = self.path.join(name);
+        let bytes = unless_absent(fs::read(&path)).with_context(|| format!("cannot read {path:?}"))?;
+        let values = bytes.map(|bytes| serde_json::Deserializer::from_slice(&bytes).into_iter().collect());
+        let values: Option<serde_json::Result<_>> = values;
+        values.transpose().with_context(|| format!("{path:?} is damaged, and may be deleted"))
+    }
+}
+
+fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
     }
 }
 
@@ -116,7 +214,7 @@ mod tests {
             let path = parent.path().join("runs/first");
             let claim = |config: &'static str| {
                 barrier.wait();
-                RunFolder::claim(&path, config, Loss::JOINT).map(|_| config)
+                RunFolder::claim(&path, config, |_| {}).map(|_| config)
             };
             let claims = thread::scope(|scope| {
                 ["a", "b", "c", "d"]

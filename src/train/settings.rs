@@ -1,5 +1,6 @@
 //! From flags to a whole, checked set of settings, with each model's defaults.
 
+use std::num::NonZeroUsize;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
@@ -9,7 +10,7 @@ use super::{Flags, Length, LossKind, Recipe, Schedule, StepFlags};
 use crate::backend::{Kernels, Tuned};
 use crate::data::{Augment, Dataset, Framing, generated_faces, read_folder};
 use crate::models::{Architecture, Model};
-use crate::tape::{Loss, Network, Optimizer, OptimizerKind};
+use crate::tape::{Loss, Network, Optimizer, OptimizerKind, Precision};
 
 const GENERATED_PEOPLE: usize = 16;
 const GENERATED_IMAGES_EACH: usize = 8;
@@ -86,6 +87,20 @@ impl Settings {
     /// `None` stands for generated faces.
     pub fn folder(&self) -> Option<&Path> {
         self.flags.data.as_deref()
+    }
+
+    /// The model to fine-tune, if there is one.
+    pub fn init(&self) -> Option<&Path> {
+        self.flags.init.as_deref()
+    }
+
+    pub fn checkpoint_every(&self) -> Option<NonZeroUsize> {
+        NonZeroUsize::new(self.flags.checkpoint_every? as usize)
+    }
+
+    /// Replaces the two settings that depend on the device.
+    pub fn set_arithmetic(&mut self, precision: Option<Precision>, kernels: Option<Kernels>) {
+        (self.recipe.precision, self.flags.precision, self.flags.kernels) = (precision, precision, kernels);
     }
 
     /// The family of kernels that is forced, if one is.

@@ -1,14 +1,15 @@
 //! The training loop.
 
+use std::mem;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::recipe::MAX_STEPS;
 use super::scoring::{ClassMeans, Classifier, top_one};
 use super::{Length, Recipe};
-use crate::backend::{Device, NonFinite, Session, Tuned};
+use crate::backend::{Device, NonFinite, Session, Snapshot, Tuned};
 use crate::data::{Dataset, Sampler, Split};
 use crate::tape::{FEED_SLOTS, LossTerms, Network, Sample, Weights};
 
@@ -59,7 +60,22 @@ pub struct Outcome {
     pub steps_without_triplets: usize,
 }
 
-/// A run that has its data and its memory on the device, and has taken no step yet.
+/// What a run adds up as it goes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Tally {
+    /// Over the steps of the epoch that is under way.
+    loss_sum: f64,
+    steps_without_triplets: usize,
+}
+
+/// All that it takes to go on with a run. The order of samples follows from the step.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TrainingState {
+    pub session: Snapshot,
+    pub(super) tally: Tally,
+}
+
+/// A run that has its data and its memory on the device.
 pub struct Trainer<'a> {
     data: &'a Dataset,
     recipe: Recipe,
@@ -71,6 +87,12 @@ pub struct Trainer<'a> {
     untrained: Option<Classifier>,
     /// How many steps the device takes in about [`REPORT_PERIOD`]. No result depends on it.
     stride: usize,
+    taken: usize,
+    tally: Tally,
+    /// The samples of the epoch that is under way, once they are drawn.
+    samples: Option<Vec<Sample>>,
+    /// How the last epoch ended, and the class means that scored it.
+    ended: Option<(Epoch, Option<ClassMeans>)>,
 }
 
 impl<'a> Trainer<'a> {
@@ -105,7 +127,41 @@ impl<'a> Trainer<'a> {
         let job = recipe.job(data, sampler.batch(), device.precision(recipe.precision)?);
         let session =
             Session::new(device, network, &job, &network.starting_weights(recipe.seed), &data.pixels)?;
-        Ok(Self { data, recipe: *recipe, split, sampler, session, steps, untrained, stride: 1 })
+        Ok(Self {
+            data,
+            recipe: *recipe,
+            split,
+            sampler,
+            session,
+            steps,
+            untrained,
+            stride: 1,
+            taken: 0,
+            tally: Tally::default(),
+            samples: None,
+            ended: None,
+        })
+    }
+
+    /// Replaces the starting weights.
+    pub fn start_from(&mut self, weights: &Weights) -> Result<()> {
+        ensure!(self.taken == 0, "the run has already started");
+        self.session.set_weights(weights)
+    }
+
+    /// Fails with [`NonFinite`] if the weights have overflowed.
+    pub fn state(&mut self) -> Result<TrainingState> {
+        Ok(TrainingState { session: self.session.snapshot()?, tally: self.tally })
+    }
+
+    /// Goes on from a state of the same network, data and recipe, which any device may have left.
+    pub fn restore(&mut self, TrainingState { session, tally }: TrainingState) -> Result<()> {
+        let taken = session.step as usize;
+        ensure!(taken < self.steps, "it has taken {taken} steps, and the run has only {}", self.steps);
+        ensure!(tally.steps_without_triplets <= taken, "it counts more steps than it has taken");
+        self.session.restore(session)?;
+        (self.taken, self.tally, self.samples, self.ended) = (taken, tally, None, None);
+        Ok(())
     }
 
     /// The kernels that it will run on, if the device tunes them.
@@ -126,6 +182,10 @@ impl<'a> Trainer<'a> {
         self.steps
     }
 
+    pub fn taken(&self) -> usize {
+        self.taken
+    }
+
     pub fn epochs(&self) -> usize {
         self.steps.div_ceil(self.sampler.steps_per_epoch())
     }
@@ -133,24 +193,13 @@ impl<'a> Trainer<'a> {
     /// Trains to the end. A step that is not finite fails with [`NonFinite`], after those before it are reported.
     /// So does one that leaves weights or scores that are not finite.
     pub fn run(mut self, mut report: impl FnMut(Event) -> Result<()>) -> Result<Outcome> {
-        let (mut loss, mut accuracy, mut means, mut steps_without_triplets) = (None, None, None, 0);
-        if self.steps == 0 {
-            accuracy = self.accuracy(None, 0)?;
+        while self.taken < self.steps {
+            self.advance(self.steps, &mut report)?;
         }
-        for epoch in 1..=self.epochs() {
-            let steps = self.train_epoch(epoch, &mut report)?;
-            if self.recipe.loss.triplet_weight > 0.0 {
-                steps_without_triplets += steps.iter().filter(|step| step.terms.triplets == 0).count();
-            }
-            let mean_loss =
-                steps.iter().map(|step| f64::from(step.terms.total)).sum::<f64>() / steps.len() as f64;
-            means =
-                self.class_means(if epoch == self.epochs() { usize::MAX } else { IMAGES_FOR_A_QUICK_MEAN })?;
-            let steps = self.steps.min(epoch * self.sampler.steps_per_epoch());
-            (loss, accuracy) = (Some(mean_loss), self.accuracy(means.as_ref(), steps)?);
-            report(Event::Epoch(Epoch { epoch, steps, loss: mean_loss, accuracy }))?;
-        }
-
+        let (loss, accuracy, means) = match self.ended.take() {
+            Some((epoch, means)) => (Some(epoch.loss), epoch.accuracy, means),
+            None => (None, self.accuracy(None, 0)?, None),
+        };
         if self.split.holdout.is_empty() && self.steps > 0 {
             // Nothing else has run the network since its last update.
             let images = self.split.train.iter().take(self.batch());
@@ -161,36 +210,55 @@ impl<'a> Trainer<'a> {
         if let Some((classifier, means)) = self.untrained.zip(means) {
             classifier.overwrite(&mut weights, &means);
         }
-        // The device checks losses and gradients, but the last update or a running statistic can overflow too.
-        if !weights.iter().flatten().all(|value| value.is_finite()) {
-            return Err(NonFinite { step: self.steps }).context("the weights have overflowed");
-        }
+        NonFinite::check_weights(&weights, self.steps)?;
+        let steps_without_triplets = self.tally.steps_without_triplets;
         Ok(Outcome { weights, steps: self.steps, loss, accuracy, steps_without_triplets })
     }
 
-    fn train_epoch(
+    /// Takes the steps of one report, but none past step `limit`, and scores the epoch if they end it.
+    pub(super) fn advance(
         &mut self,
-        epoch: usize,
+        limit: usize,
         report: &mut impl FnMut(Event) -> Result<()>,
-    ) -> Result<Vec<Step>> {
-        let (samples, batch) = (self.sampler.epoch(epoch - 1), self.batch());
-        let earlier = (epoch - 1) * self.sampler.steps_per_epoch();
-        let rates: Vec<f64> = (earlier..self.steps)
-            .take(self.sampler.steps_per_epoch())
+    ) -> Result<()> {
+        let (taken, batch, epoch_steps) = (self.taken, self.batch(), self.sampler.steps_per_epoch());
+        if taken == self.steps {
+            return Ok(());
+        }
+        let (epoch, within) = (taken / epoch_steps + 1, taken % epoch_steps);
+        let epoch_end = self.steps.min(epoch * epoch_steps);
+        let rates: Vec<f64> = (taken..epoch_end.min(limit))
+            .take(self.stride)
             .map(|step| self.recipe.rate * self.recipe.schedule.factor(step, self.steps))
             .collect();
+        let samples = self.samples.take().unwrap_or_else(|| self.sampler.epoch(epoch - 1));
+        let (losses, failure) = self.take_steps(&samples[within * batch..][..rates.len() * batch], &rates)?;
 
-        let mut steps = Vec::with_capacity(rates.len());
-        while steps.len() < rates.len() {
-            let (start, end) = (steps.len(), rates.len().min(steps.len() + self.stride));
-            let (losses, failure) =
-                self.take_steps(&samples[start * batch..end * batch], &rates[start..end], earlier + start)?;
-            let step = |(index, terms)| Step { step: earlier + index + 1, epoch, rate: rates[index], terms };
-            steps.extend((start..end).zip(losses).map(step));
-            report(Event::Steps(&steps[start..]))?;
-            failure.map_or(Ok(()), Err)?;
+        let step = |((step, rate), terms)| Step { step, epoch, rate, terms };
+        let steps: Vec<Step> = (taken + 1..).zip(rates).zip(losses).map(step).collect();
+        for Step { terms, .. } in &steps {
+            self.taken += 1;
+            self.tally.loss_sum += f64::from(terms.total);
+            self.tally.steps_without_triplets +=
+                usize::from(self.recipe.loss.triplet_weight > 0.0 && terms.triplets == 0);
         }
-        Ok(steps)
+        report(Event::Steps(&steps))?;
+        failure.map_or(Ok(()), Err)?;
+        if self.taken < epoch_end {
+            self.samples = Some(samples);
+            return Ok(());
+        }
+        report(Event::Epoch(self.end_epoch(epoch, within + steps.len())?))
+    }
+
+    fn end_epoch(&mut self, epoch: usize, its_steps: usize) -> Result<Epoch> {
+        let loss = mem::take(&mut self.tally.loss_sum) / its_steps as f64;
+        let means =
+            self.class_means(if epoch == self.epochs() { usize::MAX } else { IMAGES_FOR_A_QUICK_MEAN })?;
+        let ended =
+            Epoch { epoch, steps: self.taken, loss, accuracy: self.accuracy(means.as_ref(), self.taken)? };
+        self.ended = Some((ended, means));
+        Ok(ended)
     }
 
     /// Returns the losses of the sound steps, and the step after them that was not finite, if one was.
@@ -198,7 +266,6 @@ impl<'a> Trainer<'a> {
         &mut self,
         samples: &[Sample],
         rates: &[f64],
-        taken: usize,
     ) -> Result<(Vec<LossTerms>, Option<NonFinite>)> {
         let started = Instant::now();
         match self.session.train(samples, rates) {
@@ -209,7 +276,7 @@ impl<'a> Trainer<'a> {
             }
             Err(error) => {
                 let failure: NonFinite = error.downcast()?;
-                Ok((self.session.losses(failure.step - 1 - taken)?, Some(failure)))
+                Ok((self.session.losses(failure.step - 1 - self.taken)?, Some(failure)))
             }
         }
     }

@@ -1,6 +1,8 @@
 //! Running the binary as a user would, in a folder of its own.
 #![allow(dead_code, reason = "each test file uses its own part")]
 
+pub mod tiny;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -63,6 +65,23 @@ impl Workspace {
         command
     }
 
+    /// A program, from a shell that first runs `limits`, such as `ulimit -v 2000000 &&`.
+    pub fn limited(&self, limits: &str, program: impl AsRef<Path>, line: &str) -> Command {
+        let mut command = Command::new("sh");
+        command.args(["-c", &format!("{limits} exec \"$0\" {line}")]).arg(program.as_ref());
+        command.current_dir(self.0.path()).env("FACEKILN_CACHE", self.path("cache"));
+        command
+    }
+
+    /// An ignored test of this test program, in a process of its own.
+    pub fn own_test(&self, name: &str, limits: &str) -> Command {
+        self.limited(
+            limits,
+            std::env::current_exe().unwrap(),
+            &format!("--ignored --exact --nocapture {name}"),
+        )
+    }
+
     pub fn run(&self, line: &str) -> Finished {
         Finished::from(&mut self.command(line))
     }
@@ -94,6 +113,17 @@ impl Finished {
     pub fn json(&self) -> Value {
         assert_eq!(self.status, Some(0), "{}", self.stderr);
         serde_json::from_str(&self.stdout).unwrap()
+    }
+
+    /// For [`Workspace::own_test`], where a name that matches no test would succeed too.
+    #[track_caller]
+    pub fn assert_test_passed(&self) {
+        assert!(
+            self.status == Some(0) && self.stdout.contains(" 1 passed"),
+            "{}{}",
+            self.stdout,
+            self.stderr
+        );
     }
 
     /// Asserts the exit status, and that standard error has each of the phrases.

@@ -1,0 +1,81 @@
+//! What `train --resume` checks before it goes on.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use facekiln::data::Manifest;
+use facekiln::train::{Checkpoint, Flags, RunFolder, Settings, Trainer};
+
+use super::Failure;
+use super::output::note;
+
+/// A run that was started before, with settings that have not changed.
+pub struct Earlier {
+    pub folder: RunFolder,
+    pub checkpoint: Option<Checkpoint>,
+}
+
+impl Earlier {
+    /// The run in `out` and its settings, if one was started there. The `given` flags may repeat them.
+    pub fn find(out: &Path, given: &Flags) -> Result<Option<(Self, Settings)>, Failure> {
+        let Some(folder) = RunFolder::reopen(out, |message| note(message))? else {
+            // With no setting at all, a slip in --out is likelier than a wish for generated faces.
+            if (Flags { precision: None, kernels: None, ..given.clone() }) == Flags::default() {
+                Err(anyhow!("{out:?} holds no run to resume: give its data and settings to start it"))?;
+            }
+            note(format!("{out:?} holds no run yet, so this one starts from the beginning"));
+            return Ok(None);
+        };
+        let over_config = |flags: Flags| flags.over_file(&folder.config_path()).and_then(Settings::new);
+        let saved = over_config(Flags::default())?;
+        let settings = over_config(Flags { tuned: None, ..given.clone() }).map_err(Failure::Usage)?;
+        check_settings(&saved, &settings, out)?;
+
+        let checkpoint = if folder.is_finished() { None } else { folder.checkpoint()? };
+        if let Some(Checkpoint { run, .. }) = &checkpoint {
+            // Someone may have edited config.toml, or brought in another run's checkpoint.
+            let trained =
+                run.read_settings().with_context(|| format!("cannot use the checkpoint in {out:?}"))?;
+            check_settings(&trained, &settings, out)?;
+        }
+        Ok(Some((Self { folder, checkpoint }, settings)))
+    }
+
+    pub fn check_images(&self, now: &Manifest) -> Result<()> {
+        if let Some(change) = self.folder.changed_images(now)? {
+            bail!("cannot resume, since the data has changed: {change}. Put it back, or give another --out");
+        }
+        let is_same = self.checkpoint.as_ref().is_none_or(|it| it.run.data == now.digest());
+        ensure!(is_same, "cannot resume, since the checkpoint was trained on other data");
+        Ok(())
+    }
+
+    /// Brings a new trainer to where the run stopped.
+    pub fn hand_over(self, trainer: &mut Trainer, engine: &str) -> Result<RunFolder> {
+        let Some(Checkpoint { run, state }) = self.checkpoint else {
+            note("the run has no checkpoint, so it starts again");
+            return Ok(self.folder);
+        };
+        let path = self.folder.checkpoint_path().unwrap_or_default();
+        trainer.restore(state).with_context(|| format!("cannot resume from {path:?}"))?;
+        note(format!("resuming after step {} of {}", trainer.taken(), trainer.steps()));
+        if run.engine != engine {
+            note(format!(
+                "the checkpoint is from {}, so the bits may differ from an unbroken run's",
+                run.engine
+            ));
+        }
+        Ok(self.folder)
+    }
+}
+
+fn check_settings(before: &Settings, now: &Settings, out: &Path) -> Result<()> {
+    let changes = before.changes_to(now)?;
+    ensure!(
+        changes.is_empty(),
+        "cannot resume {out:?} with other settings: {}. For a new run give another --out, and --init to start \
+         from these weights",
+        changes.join("; ")
+    );
+    Ok(())
+}
