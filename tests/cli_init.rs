@@ -80,16 +80,20 @@ fn a_model_that_does_not_fit_is_refused_and_never_leaves_random_weights() {
 
 #[test]
 fn a_rate_of_1000_keeps_the_last_good_checkpoint_for_a_new_start() {
-    let workspace = Workspace::with_faces(&[4, 4]);
-    let line = "faces --out run --model lmrn --input 16x16x1 --batch-size 2 --lr 1000 --checkpoint-every 1";
-    let failed = workspace.run(&format!("{TRAIN} {line}"));
-    let sound = workspace.metrics("run", "step").len();
-    let named = format!("not finite at step {}:", sound + 1);
-    failed.assert_ends(1, &[&named, "The last good checkpoint is \"run/checkpoint.safetensors\""]);
-    let resumed = workspace.run(&format!("{TRAIN} --out run --resume"));
-    resumed.assert_ends(1, &[&format!("resuming after step {sound} "), &named]);
+    // Batch norm keeps a ResNet's values finite.
+    for (model, cause) in [("lmrn", "not finite"), ("resnet18-new", "has diverged")] {
+        let workspace = Workspace::with_faces(&[4, 4, 4]);
+        let run = |line: &str| workspace.run(&format!("{TRAIN} {line}"));
+        let failed = run(&format!(
+            "faces --out run --model {model} --input 16x16x1 --batch-size 6 --lr 1000 --checkpoint-every 1"
+        ));
+        let sound = workspace.metrics("run", "step").len();
+        let named = format!("at step {}:", sound + 1);
+        failed.assert_ends(1, &[cause, &named, "before that step is \"run/checkpoint.safetensors\""]);
+        run("--out run --resume").assert_ends(1, &[&format!("resuming after step {sound} "), &named]);
+        assert!(!workspace.path("run/model.safetensors").exists());
 
-    let again = workspace
-        .run(&format!("{TRAIN} faces --out again --init run/checkpoint.safetensors --steps 0 --holdout 0"));
-    again.assert_ends(0, &["the head are kept", "lmrn at 16x16x1"]);
+        let again = run("faces --out again --init run/checkpoint.safetensors --steps 0 --holdout 0");
+        again.assert_ends(0, &["the head are kept", &format!("{model} at 16x16x1")]);
+    }
 }

@@ -5,13 +5,13 @@ use std::time::Instant;
 
 use anyhow::{Result, anyhow};
 use clap::Args;
-use facekiln::backend::{Device, NonFinite};
+use facekiln::backend::Device;
 use facekiln::data::{Dataset, Ignored, Manifest, Split};
 use facekiln::models::Model;
 use facekiln::tape::{Network, Precision, Weights};
 use facekiln::train::{
-    Checkpoint, Event, Flags, Head, ModelFile, Occasion, Outcome, Pretrained, RunFolder, RunIdentity, Saving,
-    Settings, Stopped, Trainer,
+    Checkpoint, Diverged, Event, Flags, Head, ModelFile, Occasion, Outcome, Pretrained, RunFolder,
+    RunIdentity, Saving, Settings, Stopped, Trainer,
 };
 use serde::{Deserialize, Serialize};
 
@@ -256,11 +256,11 @@ fn take_steps(
 
 /// Says how to go on after a failure.
 fn advise(error: anyhow::Error, out: &Path, folder: &RunFolder) -> anyhow::Error {
-    match (error.is::<NonFinite>(), folder.checkpoint_path()) {
+    match (Diverged::explains(&error), folder.checkpoint_path()) {
         (true, None) => anyhow!("{error:#}, and give another --out, since {out:?} keeps this run's metrics"),
         (true, Some(path)) => {
             anyhow!(
-                "{error:#}, and give another --out. The last good checkpoint is {path:?}, which --init takes"
+                "{error:#}, and give another --out. The last checkpoint before that step is {path:?}, which --init takes"
             )
         }
         (false, Some(path)) if !error.is::<Stopped>() => anyhow!("{error:#}. --resume goes on from {path:?}"),

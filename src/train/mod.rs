@@ -4,6 +4,7 @@
 
 mod checkpoint;
 mod config;
+mod divergence;
 mod flags;
 mod metrics;
 mod model_file;
@@ -19,6 +20,7 @@ mod trainer;
 mod whole_file;
 
 pub use checkpoint::{Checkpoint, RunIdentity};
+pub use divergence::Diverged;
 pub use flags::{Flags, LossKind, StepFlags};
 pub use metrics::Metrics;
 pub use model_file::ModelFile;

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::recipe::MAX_STEPS;
 use super::scoring::{ClassMeans, Classifier, top_one};
-use super::{Length, Recipe};
+use super::{Diverged, Length, Recipe};
 use crate::backend::{Device, NonFinite, Session, Snapshot, Tuned};
 use crate::data::{Dataset, Sampler, Split};
 use crate::tape::{FEED_SLOTS, LossTerms, Network, Sample, Weights};
@@ -191,7 +191,7 @@ impl<'a> Trainer<'a> {
     }
 
     /// Trains to the end. A step that is not finite fails with [`NonFinite`], after those before it are reported.
-    /// So does one that leaves weights or scores that are not finite.
+    /// So does one that leaves weights or scores that are not finite. A loss that explodes fails with [`Diverged`].
     pub fn run(mut self, mut report: impl FnMut(Event) -> Result<()>) -> Result<Outcome> {
         while self.taken < self.steps {
             self.advance(self.steps, &mut report)?;
@@ -232,7 +232,7 @@ impl<'a> Trainer<'a> {
             .map(|step| self.recipe.rate * self.recipe.schedule.factor(step, self.steps))
             .collect();
         let samples = self.samples.take().unwrap_or_else(|| self.sampler.epoch(epoch - 1));
-        let (losses, failure) = self.take_steps(&samples[within * batch..][..rates.len() * batch], &rates)?;
+        let (losses, verdict) = self.take_steps(&samples[within * batch..][..rates.len() * batch], &rates)?;
 
         let step = |((step, rate), terms)| Step { step, epoch, rate, terms };
         let steps: Vec<Step> = (taken + 1..).zip(rates).zip(losses).map(step).collect();
@@ -243,7 +243,7 @@ impl<'a> Trainer<'a> {
                 usize::from(self.recipe.loss.triplet_weight > 0.0 && terms.triplets == 0);
         }
         report(Event::Steps(&steps))?;
-        failure.map_or(Ok(()), Err)?;
+        verdict?;
         if self.taken < epoch_end {
             self.samples = Some(samples);
             return Ok(());
@@ -261,24 +261,23 @@ impl<'a> Trainer<'a> {
         Ok(ended)
     }
 
-    /// Returns the losses of the sound steps, and the step after them that was not finite, if one was.
-    fn take_steps(
-        &mut self,
-        samples: &[Sample],
-        rates: &[f64],
-    ) -> Result<(Vec<LossTerms>, Option<NonFinite>)> {
+    /// Returns the losses of the sound steps, and the error of the step after them, if it has one.
+    fn take_steps(&mut self, samples: &[Sample], rates: &[f64]) -> Result<(Vec<LossTerms>, Result<()>)> {
         let started = Instant::now();
-        match self.session.train(samples, rates) {
-            Ok(losses) => {
-                let fitting = REPORT_PERIOD.div_duration_f64(started.elapsed()) * rates.len() as f64;
-                self.stride = (fitting.round() as usize).clamp(1, FEED_SLOTS);
-                Ok((losses, None))
-            }
+        let (mut losses, mut verdict) = match self.session.train(samples, rates) {
+            Ok(losses) => (losses, Ok(())),
             Err(error) => {
                 let failure: NonFinite = error.downcast()?;
-                Ok((self.session.losses(failure.step - 1 - self.taken)?, Some(failure)))
+                (self.session.losses(failure.step - 1 - self.taken)?, Err(failure.into()))
             }
+        };
+        let fitting = REPORT_PERIOD.div_duration_f64(started.elapsed()) * rates.len() as f64;
+        self.stride = (fitting.round() as usize).clamp(1, FEED_SLOTS);
+        if let Some(diverged) = Diverged::find(&losses, self.taken) {
+            losses.truncate(diverged.step - 1 - self.taken);
+            verdict = Err(diverged.into());
         }
+        Ok((losses, verdict))
     }
 
     fn class_means(&mut self, images_each: usize) -> Result<Option<ClassMeans>> {

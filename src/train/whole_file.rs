@@ -20,7 +20,7 @@ pub fn create_after(path: &Path, bytes: &[u8], make_way: impl FnOnce() -> io::Re
         // Unlike a plain temporary file, this one gets the user's usual permissions.
         let mut draft =
             tempfile::Builder::new().prefix(DRAFT_PREFIX).make_in(&folder, |path| File::create_new(path))?;
-        draft.write_all(bytes)?;
+        draft.as_file_mut().write_all(bytes)?;
         draft.as_file().sync_all()?;
         make_way()?;
         draft.persist_noclobber(path).map_err(|failure| failure.error)?;
