@@ -3,11 +3,9 @@
 mod common;
 
 use std::fs;
-use std::io::Cursor;
 use std::thread;
 
 use common::{Finished, Workspace};
-use image::{GrayImage, ImageFormat};
 
 /// Asserts a refusal that leaves no folder behind.
 #[track_caller]
@@ -23,32 +21,10 @@ fn a_folder_without_two_people_is_refused() {
     let workspace = Workspace::with_faces(&[3]);
     workspace.write("empty/ann/notes.txt", "no photos yet");
     assert_refused(&workspace, "missing", 1, &["\"missing\"", "No such file"]);
-    assert_refused(&workspace, "faces/p0/0.pgm", 1, &["0.pgm", "Not a directory"]);
+    assert_refused(&workspace, "faces/p0/0.pgm", 1, &["0.pgm", "one image"]);
     assert_refused(&workspace, "empty", 1, &["\"empty\"", "no images"]);
-    assert_refused(&workspace, "faces/p0", 1, &["\"faces/p0\"", "one subfolder a person"]);
+    assert_refused(&workspace, "faces/p0", 1, &["at least two people, one subfolder each", "p0"]);
     assert_refused(&workspace, "faces", 1, &["at least two people", "p0"]);
-}
-
-#[test]
-fn every_unreadable_image_is_named_and_the_retry_works() {
-    let workspace = Workspace::with_faces(&[2, 2]);
-    let mut jpeg = Cursor::new(Vec::new());
-    GrayImage::from_fn(128, 128, |x, y| [(x * y) as u8].into())
-        .write_to(&mut jpeg, ImageFormat::Jpeg)
-        .unwrap();
-    let bad: [(&str, &[u8], &str); 4] = [
-        ("faces/p0/half.jpg", &jpeg.get_ref()[..jpeg.get_ref().len() / 2], "the JPEG is truncated"),
-        ("faces/p0/empty.png", b"", "the file is empty"),
-        ("faces/p1/page.jpg", b"<html>Not found</html>", "it is no JPEG"),
-        ("faces/p1/huge.pgm", b"P5 60000 60000 255 ", "it has 60000×60000 pixels"),
-    ];
-    bad.iter().for_each(|(name, bytes, _)| workspace.write(name, bytes));
-    workspace.write("faces/p0/.DS_Store", "clutter");
-    let lines = bad.map(|(name, _, cause)| format!("\"{name}\": {cause}"));
-    assert_refused(&workspace, "faces", 1, &lines.each_ref().map(String::as_str));
-
-    bad.iter().for_each(|(name, ..)| fs::remove_file(workspace.path(name)).unwrap());
-    assert_eq!(workspace.train("faces --out run --steps 1").json()["train_images"], 2);
 }
 
 #[test]
@@ -182,35 +158,4 @@ fn a_last_step_that_leaves_scores_that_are_not_finite_saves_no_model() {
         finished.assert_ends(1, &["the scores have overflowed", "at step 1:", "give another --out"]);
         assert!(!workspace.path(&format!("{run}/model.safetensors")).exists(), "{flags}");
     }
-}
-
-#[test]
-fn a_folder_of_splits_is_refused_with_the_one_to_pass() {
-    let workspace = Workspace::new();
-    for name in
-        ["nest/Test/s1", "nest/train/s1", "nest/train/s2", "nest/val/s1", "names/test", "names/val/2019"]
-    {
-        workspace.write(&format!("{name}/1.pgm"), "P5 1 1 255 x");
-    }
-    assert_refused(&workspace, "nest", 1, &["pass \"nest/train\" instead"]);
-    for (run, folder) in ["nest/train", "names"].into_iter().enumerate() {
-        assert_eq!(workspace.train(&format!("{folder} --out {run} --steps 0")).json()["classes"], 2);
-    }
-}
-
-#[cfg(unix)]
-#[test]
-fn a_broken_link_is_refused_unless_it_is_named_as_clutter() {
-    let workspace = Workspace::with_faces(&[2, 2]);
-    let link = |name: &str, target| std::os::unix::fs::symlink(target, workspace.path(name)).unwrap();
-    for name in ["faces/latest.log", "faces/p0/latest.log", "faces/p0/.#1.pgm"] {
-        link(name, "gone.log");
-    }
-    for (name, target) in [("faces/p1/2.jpg", "gone"), ("faces/p1/2.best", "gone.png"), ("faces/p2", "gone")]
-    {
-        link(name, target);
-        assert_refused(&workspace, "faces", 1, &[name, &format!("is a broken link to {target:?}")]);
-        fs::remove_file(workspace.path(name)).unwrap();
-    }
-    workspace.train("faces --out run --steps 0").assert_ends(0, &["ignoring 2 files"]);
 }

@@ -1,5 +1,7 @@
 //! The command line. Each command parses its flags, calls the library and prints.
 
+mod data;
+mod inspect;
 mod output;
 mod profile;
 mod progress;
@@ -33,9 +35,11 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Train a network on a folder of faces, or on generated ones
+    /// Train a network on a set of faces, or on generated ones
     #[command(allow_negative_numbers = true)]
     Train(Box<train::Arguments>),
+    /// Show what a set of faces holds, and what is wrong with it
+    Inspect(inspect::Arguments),
     /// Time the passes of a training step, by batch size
     Profile(profile::Arguments),
     /// Check every kernel, and a whole step of each model, against the f64 reference
@@ -137,6 +141,7 @@ fn run(Cli { command, global }: Cli) -> Result<(), Failure> {
     }
     match command {
         Command::Train(arguments) => train::run(*arguments, &global),
+        Command::Inspect(arguments) => inspect::run(arguments, &global),
         Command::Profile(arguments) => profile::run(arguments, &global),
         Command::Validate(arguments) => validate::run(arguments, &global),
         Command::TryKernels => Ok(serve_tuner(global.device)?),

@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::{Result, anyhow};
 use clap::Args;
 use facekiln::backend::Device;
-use facekiln::data::{Dataset, Ignored, Manifest, Split};
+use facekiln::data::{Dataset, Manifest, Split};
 use facekiln::models::Model;
 use facekiln::tape::{Network, Precision, Weights};
 use facekiln::train::{
@@ -20,9 +20,6 @@ use super::progress::Progress;
 use super::resume::Earlier;
 use super::signals::Signals;
 use super::{Failure, Global, note_idle};
-
-/// How many people the line about the data names.
-const PEOPLE_NAMED: usize = 3;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -158,8 +155,7 @@ fn train(
     signals: &Signals,
 ) -> Result<Summary> {
     let (Start { settings, earlier, pretrained }, started) = (start, Instant::now());
-    let data = settings.dataset()?;
-    note_ignored(&data.ignored);
+    let data = super::data::for_training(&settings)?;
     let network = settings.network(data.classes.len())?;
     let weights = pretrained.map(|model| adapt(model, &settings, &network, &data)).transpose()?;
     let mut trainer = Trainer::new(device, &network, &data, &settings.recipe)?;
@@ -268,37 +264,10 @@ fn advise(error: anyhow::Error, out: &Path, folder: &RunFolder) -> anyhow::Error
     }
 }
 
-fn note_ignored(Ignored { files, folders }: &Ignored) {
-    let counted = |(paths, one, many): (&Vec<PathBuf>, &str, &str)| match paths.as_slice() {
-        [] => None,
-        [only] => Some(format!("1 {one} ({only:?})")),
-        [first, ..] => Some(format!("{} {many} (such as {first:?})", paths.len())),
-    };
-    let kinds =
-        [(files, "file", "files"), (folders, "subfolder without images", "subfolders without images")];
-    let counts: Vec<String> = kinds.into_iter().filter_map(counted).collect();
-    if !counts.is_empty() {
-        note(format!("ignoring {}", counts.join(" and ")));
-    }
-}
-
 fn describe(settings: &Settings, data: &Dataset, trainer: &Trainer) {
     let Settings { architecture, recipe, .. } = settings;
-    let (split, people, batch) = (trainer.split(), data.classes.len(), trainer.batch());
-    let source = settings.folder().map_or("generated faces".into(), |folder| format!("{folder:?}"));
-    let names: Vec<String> = data.classes.iter().take(PEOPLE_NAMED).map(|name| format!("{name:?}")).collect();
-    let names = names.join(", ") + if people > PEOPLE_NAMED { ", ..." } else { "" };
-    note(format!(
-        "data: {source}, {people} people ({names}), {} images to train on and {} held out",
-        split.train.len(),
-        split.holdout.len()
-    ));
-    if split.people_with_too_few > 0 {
-        note(format!(
-            "{} of {people} people have too few different images to hold out {}: all of theirs are trained on",
-            split.people_with_too_few, recipe.holdout
-        ));
-    }
+    let batch = trainer.batch();
+    super::data::describe(settings, data, trainer.split());
     if batch < recipe.batch {
         note(format!("the set is smaller than a batch of {}, so the batch shrinks to {batch}", recipe.batch));
     }

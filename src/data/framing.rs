@@ -68,9 +68,16 @@ fn grey(image: DynamicImage) -> Vec<u8> {
     if !image.color().has_color() {
         return image.into_luma8().into_raw();
     }
-    image.into_rgb8().pixels().map(|pixel| bt601(pixel.0)).collect()
+    let colours = image.into_rgb8();
+    let colours = colours.as_chunks().0;
+    let mut levels = vec![0; colours.len()];
+    // Only with wider vectors than every x86 has does the compiler vectorise this loop.
+    pulp::Arch::new()
+        .dispatch(|| levels.iter_mut().zip(colours).for_each(|(level, &colour)| *level = bt601(colour)));
+    levels
 }
 
+#[inline(always)]
 pub(super) fn bt601(colour: [u8; 3]) -> u8 {
     let [red, green, blue] = colour.map(u32::from);
     ((299 * red + 587 * green + 114 * blue + 500) / 1000) as u8

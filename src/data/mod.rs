@@ -1,20 +1,31 @@
 //! Face images: where they come from, which are held out, and the order in which they are trained on.
 
 mod decode;
-mod folder;
 mod framing;
 mod generated;
+mod inspection;
 mod manifest;
-mod progressive;
+mod read;
 mod sampling;
+mod source;
 mod split;
 
+use std::collections::HashMap;
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use rayon::prelude::*;
+use serde::{Serialize, Serializer};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
+
 pub use decode::MAX_PIXELS;
-pub use folder::{Ignored, read_folder};
 pub use framing::Framing;
 pub use generated::generated_faces;
+pub use inspection::{Copies, Inspection, Person, Size};
 pub use manifest::{Listed, Manifest};
+pub use read::{read_folder, read_set};
 pub use sampling::{Augment, Sampler};
+pub use source::Layout;
 pub use split::Split;
 
 use crate::tape::Sample;
@@ -30,32 +41,85 @@ pub struct Dataset {
     pub framing: Framing,
     /// One image of the stored size after another, each row by row.
     pub pixels: Vec<u8>,
+    pub layout: Layout,
     pub ignored: Ignored,
 }
 
-/// What tells an image from the others, wherever its set lies and however it is framed.
+/// What is known of an image wherever its set lies, and however it is framed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Origin {
     /// Its path within the source, or its number in a file of many.
     pub name: String,
     /// Of the bytes that it was decoded from.
     pub checksum: u64,
+    /// Its width and height, upright.
+    pub size: (u32, u32),
+    /// Whether the set's own split holds it out.
+    pub held_out: bool,
 }
 
-impl Origin {
-    fn new(name: String, bytes: &[u8]) -> Self {
-        Self { name, checksum: xxhash_rust::xxh3::xxh3_64(bytes) }
+/// What a source holds besides the images of its [`Dataset`], hidden names aside.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Ignored {
+    /// Those in the subfolders, and then those beside them.
+    pub files: Vec<PathBuf>,
+    /// Subfolders without images.
+    pub folders: Vec<PathBuf>,
+    pub unreadable: Vec<Unreadable>,
+    /// The images that would have put one picture on both sides of the set's own split.
+    pub leaks: Vec<String>,
+    /// The people whom the set's own split gives nothing to train on.
+    pub strangers: Vec<String>,
+}
+
+/// An image that is damaged or missing, or the line of a list that should have given one.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Unreadable {
+    #[serde(serialize_with = "as_text")]
+    pub path: PathBuf,
+    pub line: Option<usize>,
+    pub cause: String,
+}
+
+impl Unreadable {
+    fn new(path: &Path, line: Option<usize>, error: &anyhow::Error) -> Self {
+        // A decoder may quote the file, whose control characters must not drive a terminal.
+        let cause = format!("{error:#}").trim_end().replace(char::is_control, " ");
+        Self { path: path.into(), line, cause }
     }
+}
+
+impl fmt::Display for Unreadable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let line = self.line.map(|line| format!(", line {line}")).unwrap_or_default();
+        write!(f, "{:?}{line}: {}", self.path, self.cause)
+    }
+}
+
+fn as_text<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&path.display())
 }
 
 impl Dataset {
     /// Images that were made in memory: `pixels` has one of the stored size for each label.
     pub fn new(classes: Vec<String>, labels: Vec<usize>, framing: Framing, pixels: Vec<u8>) -> Self {
-        let images = pixels.chunks_exact(framing.stored.elements()).zip(&labels).zip(1..);
-        let origins = images
-            .map(|((image, &label), number)| Origin::new(format!("{}/{number}", classes[label]), image))
-            .collect();
-        Self { classes, labels, origins, framing, pixels, ignored: Ignored::default() }
+        let origin = |((image, &label), number): ((&[u8], &usize), usize)| Origin {
+            name: format!("{}/{number}", classes[label]),
+            checksum: xxh3_64(image),
+            size: (framing.stored.width as u32, framing.stored.height as u32),
+            held_out: false,
+        };
+        let origins =
+            pixels.chunks_exact(framing.stored.elements()).zip(&labels).zip(1..).map(origin).collect();
+        Self {
+            classes,
+            labels,
+            origins,
+            framing,
+            pixels,
+            layout: Layout::Memory,
+            ignored: Ignored::default(),
+        }
     }
 
     pub fn images(&self) -> std::slice::ChunksExact<'_, u8> {
@@ -75,6 +139,47 @@ impl Dataset {
         }
         people
     }
+
+    /// One list for each different picture, of the images that have its pixels, in the order of their first.
+    pub fn copies(&self) -> Vec<Vec<usize>> {
+        let hashes: Vec<u128> =
+            self.pixels.par_chunks(self.framing.stored.elements()).map(xxh3_128).collect();
+        let (mut pictures, mut copies) = (HashMap::new(), Vec::<Vec<usize>>::new());
+        for (index, hash) in hashes.into_iter().enumerate() {
+            let picture = *pictures.entry(hash).or_insert(copies.len());
+            copies.resize(pictures.len(), Vec::new());
+            copies[picture].push(index);
+        }
+        copies
+    }
+
+    /// Drops the images that are not `kept`, and the people who then have none.
+    fn retain(&mut self, kept: &[bool]) {
+        fn sieve<T>(items: &mut Vec<T>, kept: &[bool]) {
+            let mut kept = kept.iter();
+            items.retain(|_| kept.next() == Some(&true));
+        }
+        close_gaps(&mut self.pixels, self.framing, kept);
+        sieve(&mut self.origins, kept);
+        sieve(&mut self.labels, kept);
+        let people = self.by_person(0..self.labels.len());
+        sieve(&mut self.classes, &people.iter().map(|own| !own.is_empty()).collect::<Vec<_>>());
+        for (label, own) in people.iter().filter(|own| !own.is_empty()).enumerate() {
+            own.iter().for_each(|&index| self.labels[index] = label);
+        }
+    }
+}
+
+/// Leaves only the images that are `kept`, without a second copy of the set.
+fn close_gaps(pixels: &mut Vec<u8>, framing: Framing, kept: &[bool]) {
+    let (size, mut end) = (framing.stored.elements(), 0);
+    for start in (0..kept.len()).filter(|&index| kept[index]).map(|index| index * size) {
+        if start != end {
+            pixels.copy_within(start..start + size, end);
+        }
+        end += size;
+    }
+    pixels.truncate(end);
 }
 
 #[cfg(test)]

@@ -1,7 +1,6 @@
 //! Holding images out of training.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
 
 use super::Dataset;
 use crate::random::{Purpose, Random};
@@ -16,34 +15,91 @@ pub struct Split {
 }
 
 impl Split {
-    /// Holds out `holdout` different images of each person who has more than that.
+    /// The set's own split if it has one. Else it holds out `holdout` different images of each person who has
+    /// more than that.
     pub fn new(data: &Dataset, holdout: usize, seed: u64) -> Self {
-        let images: Vec<&[u8]> = data.images().collect();
-        let mut copies: HashMap<&[u8], Vec<usize>> = HashMap::new();
-        for (index, &image) in images.iter().enumerate() {
-            copies.entry(image).or_default().push(index);
-        }
-
-        let mut held = vec![false; images.len()];
-        let mut people_with_too_few = 0;
-        for (person, own) in data.by_person(0..images.len()).into_iter().enumerate() {
-            // A picture that is filed under two names has no right answer, so it is never held out.
-            let mut candidates: Vec<&Vec<usize>> = own
-                .iter()
-                .filter_map(|index| Some(&copies[images[*index]]).filter(|same| same[0] == *index))
-                .filter(|same| same.iter().all(|&copy| data.labels[copy] == person))
-                .collect();
-            if holdout > 0 && candidates.len() <= holdout {
-                people_with_too_few += 1;
-                continue;
-            }
-            Random::new(seed, Purpose::Split, person as u64).shuffle(&mut candidates);
-            // Images without copies go first, which keeps the count at `holdout` wherever that is possible.
-            candidates.sort_by_key(|same| Reverse(same.len() == 1));
-            candidates[..holdout].iter().copied().flatten().for_each(|&index| held[index] = true);
-        }
-        let (holdout, train) = (0..images.len()).partition(|&index| held[index]);
+        let copies = data.copies();
+        let (held_out, people_with_too_few) = match data.has_own_split() {
+            true => (copies.iter().filter(|same| data.holds_out_any(same)).collect(), 0),
+            false => draw(data, &copies, holdout, seed),
+        };
+        let mut held = vec![false; data.labels.len()];
+        held_out.into_iter().flatten().for_each(|&index| held[index] = true);
+        let (holdout, train) = (0..held.len()).partition(|&index| held[index]);
         Self { train, holdout, people_with_too_few }
+    }
+}
+
+/// The pictures to hold out, and the number of people who have too few.
+fn draw<'a>(
+    data: &Dataset,
+    copies: &'a [Vec<usize>],
+    holdout: usize,
+    seed: u64,
+) -> (Vec<&'a Vec<usize>>, usize) {
+    let mut people = vec![Vec::new(); data.classes.len()];
+    for same in copies {
+        // A picture that is filed under two names has no right answer, so it is never held out.
+        if same.iter().all(|&copy| data.labels[copy] == data.labels[same[0]]) {
+            people[data.labels[same[0]]].push(same);
+        }
+    }
+    let (mut held_out, mut people_with_too_few) = (Vec::new(), 0);
+    for (person, mut candidates) in people.into_iter().enumerate() {
+        if holdout > 0 && candidates.len() <= holdout {
+            people_with_too_few += 1;
+            continue;
+        }
+        Random::new(seed, Purpose::Split, person as u64).shuffle(&mut candidates);
+        // Images without copies go first, which keeps the count at `holdout` wherever that is possible.
+        candidates.sort_by_key(|same| Reverse(same.len() == 1));
+        held_out.extend(&candidates[..holdout]);
+    }
+    (held_out, people_with_too_few)
+}
+
+impl Dataset {
+    /// Whether the source says which images to hold out.
+    pub fn has_own_split(&self) -> bool {
+        self.origins.iter().any(|origin| origin.held_out)
+    }
+
+    fn holds_out_any(&self, images: &[usize]) -> bool {
+        images.iter().any(|&index| self.origins[index].held_out)
+    }
+
+    /// Mends the set's own split, if it has one, and says in `ignored` what that took.
+    ///
+    /// A picture on both sides loses its training copies, or its held-out ones if a person has nothing else to
+    /// train on. People who are only held out go, since a classifier cannot name them.
+    pub fn for_training(mut self) -> Self {
+        if !self.has_own_split() {
+            return self;
+        }
+        let (copies, is_held) = (self.copies(), |index: usize| self.origins[index].held_out);
+        let people_in = |images: &mut dyn Iterator<Item = usize>| {
+            let mut is_in = vec![false; self.classes.len()];
+            images.for_each(|index| is_in[self.labels[index]] = true);
+            is_in
+        };
+        let is_trained = people_in(&mut (0..self.labels.len()).filter(|&index| !is_held(index)));
+        let has_own =
+            people_in(&mut copies.iter().filter(|same| !self.holds_out_any(same)).flatten().copied());
+
+        let (mut kept, mut leaks) = (vec![false; self.labels.len()], Vec::new());
+        for same in &copies {
+            let is_needed = same.iter().any(|&index| !is_held(index) && !has_own[self.labels[index]]);
+            let stays_held = self.holds_out_any(same) && !is_needed;
+            for &index in same.iter().filter(|&&index| is_trained[self.labels[index]]) {
+                kept[index] = is_held(index) == stays_held;
+                leaks.extend((!kept[index]).then(|| self.origins[index].name.clone()));
+            }
+        }
+        let strangers = self.classes.iter().zip(is_trained).filter(|(_, is_trained)| !is_trained);
+        self.ignored.strangers = strangers.map(|(name, _)| name.clone()).collect();
+        self.ignored.leaks = leaks;
+        self.retain(&kept);
+        self
     }
 }
 
@@ -54,6 +110,7 @@ mod tests {
     use proptest::collection::vec;
     use proptest::prelude::*;
 
+    use super::super::Ignored;
     use super::super::testing::{flat_images, seeded};
     use super::*;
 
@@ -76,6 +133,36 @@ mod tests {
             let held: Vec<usize> = data.by_person(split.holdout).iter().map(|own| pictures(own).len()).collect();
             prop_assert!(held.iter().all(|&count| count == 0 || count == holdout));
             prop_assert_eq!(split.people_with_too_few, held.iter().filter(|&&count| count < holdout).count());
+        }
+
+        #[test]
+        fn a_sets_own_split_is_kept_but_for_its_leaks(people in vec(vec((0..24_u8, any::<bool>()), 1..9), 1..6)) {
+            let levels: Vec<Vec<u8>> = people.iter().map(|own| own.iter().map(|image| image.0).collect()).collect();
+            let mut given = flat_images(&levels);
+            given.origins.iter_mut().zip(people.concat()).for_each(|(origin, image)| origin.held_out = image.1);
+            let mended = given.clone().for_training();
+            for data in [&given, &mended] {
+                let Split { train, holdout, .. } = Split::new(data, 1, 0);
+                let pictures = |side: Vec<usize>| side.into_iter().map(|index| data.images().nth(index)).collect::<HashSet<_>>();
+                prop_assert!(pictures(train).is_disjoint(&pictures(holdout)));
+            }
+
+            let described = |data: &Dataset| -> Vec<_> {
+                let images = data.images().zip(&data.labels).zip(&data.origins);
+                images.map(|((pixels, &label), origin)| (pixels[0], data.classes[label].clone(), origin.clone())).collect()
+            };
+            let (before, mut expected) = (described(&given), described(&given));
+            let Ignored { leaks, strangers, .. } = &mended.ignored;
+            expected.retain(|(_, person, origin)| !leaks.contains(&origin.name) && !strangers.contains(person));
+            prop_assert_eq!(described(&mended), expected);
+            for (level, _, origin) in before.iter().filter(|image| leaks.contains(&image.2.name)) {
+                prop_assert!(before.iter().any(|other| other.0 == *level && other.2.held_out != origin.held_out));
+            }
+            prop_assert_eq!(strangers.len(), people.iter().filter(|own| own.iter().all(|image| image.1)).count());
+
+            let split = Split::new(&mended, 0, 0);
+            prop_assert!(split.holdout.iter().copied().eq((0..mended.labels.len()).filter(|&index| mended.origins[index].held_out)));
+            prop_assert!(mended.by_person(split.train).iter().all(|own| !own.is_empty()));
         }
     }
 

@@ -16,9 +16,10 @@ use crate::tape::Precision;
 const MAX_BYTES: u64 = 1 << 20;
 const DATA: &str = "data";
 const INIT: &str = "init";
+const ROOT: &str = "root";
 const TUNED: &str = "tuned";
 /// What may differ between the parts of one run. The data is known by its content, wherever it lies.
-const FREE_TO_CHANGE: [&str; 4] = [DATA, "precision", "kernels", "checkpoint-every"];
+const FREE_TO_CHANGE: [&str; 5] = [DATA, ROOT, "precision", "kernels", "checkpoint-every"];
 
 #[derive(Parser)]
 #[command(no_binary_name = true, disable_help_flag = true)]
@@ -56,8 +57,13 @@ impl Flags {
             // The shortcuts go with the file's model, which a flag has replaced.
             flags.step.levels = Some(1);
         }
+        // The file's root belongs to the file's list.
+        let [given, own] =
+            [&self.data, &saved.data].map(|data| data.as_ref().map(|it| it.canonicalize().ok()));
+        let is_other_data = given.zip(own).is_some_and(|(given, own)| given != own);
         Ok(Self {
             data: self.data.or(saved.data),
+            root: self.root.or(saved.root.filter(|_| !is_other_data)),
             init: self.init.or(saved.init),
             tuned: self.tuned.or(saved.tuned),
             ..flags
@@ -70,7 +76,8 @@ impl Flags {
         let (data, init) = (take_path(&mut table, DATA, folder)?, take_path(&mut table, INIT, folder)?);
         let tuned = table.remove(TUNED).map(Value::try_into).transpose();
         let tuned = tuned.with_context(|| format!("the {TUNED} lines are damaged, and may be deleted"))?;
-        Ok(Self { data, init, tuned, ..parse(&table)? })
+        let root = take_path(&mut table, ROOT, folder)?;
+        Ok(Self { data, root, init, tuned, ..parse(&table)? })
     }
 }
 
@@ -95,7 +102,7 @@ impl Settings {
 
     fn paths(&self) -> Result<Table> {
         let mut paths = Table::new();
-        for (key, path) in [(DATA, self.folder()), (INIT, self.init())] {
+        for (key, path) in [(DATA, self.folder()), (ROOT, self.flags.root.as_deref()), (INIT, self.init())] {
             if let Some(path) = path {
                 paths.insert(key.into(), path::absolute(path)?.to_string_lossy().as_ref().into());
             }
@@ -176,7 +183,7 @@ mod tests {
     fn saved_settings_read_back_the_same() {
         for line in [
             "",
-            "/faces --model lmrn --levels 4 --input 32x48x3 --steps 0 --seed 9223372036854775807",
+            "/list.txt --root /faces --model lmrn --levels 4 --input 32x48x3 --steps 0 --seed 9223372036854775807",
             "--loss triplet --raw-features --margin 1 --optimizer sgd --momentum 0 --precision f32 --kernels plain",
             "--decay-rates 0.1,0.2,0.3 --delta 1e-12 --rate-memory per-weight --augment mirror,noise --lr 0.1234567890123",
         ] {

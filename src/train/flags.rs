@@ -55,9 +55,13 @@ pub struct StepFlags {
 #[derive(Args, Clone, Debug, Default, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct Flags {
-    /// A folder with one subfolder of images a person [default: generated faces]
+    /// A folder of faces, a list or CSV of paths and labels, MNIST, or a zip or tar of one [default: generated faces]
     #[serde(skip)]
     pub data: Option<PathBuf>,
+    /// The folder that a list's paths start from [default: the list's own]
+    #[arg(long, value_name = "DIR")]
+    #[serde(skip)]
+    pub root: Option<PathBuf>,
     #[command(flatten)]
     #[serde(flatten)]
     pub step: StepFlags,
@@ -148,7 +152,8 @@ pub struct Flags {
     pub noise_fraction: Option<f64>,
 }
 
-pub(super) fn parse_shape(text: &str) -> Result<Shape> {
+/// Reads a value of `--input`.
+pub fn parse_shape(text: &str) -> Result<Shape> {
     let [height, width, channels] = numbers(text, &['x', 'X', '×']).context("write it like 64x64x1")?;
     Ok(Shape::new(height, width, channels))
 }

@@ -144,15 +144,15 @@ impl Recipe {
             precision,
             objective: Objective::Loss(self.loss),
             optimizer: self.optimizer,
-            images: Some(ImageSet {
-                count: data.labels.len(),
-                stored: data.framing.stored,
-                noise_sigma: self.noise_sigma,
-                noise_fraction: self.noise_fraction,
-            }),
+            images: Some(self.image_set(data)),
             seed: self.seed,
             placement: Placement::Arena,
         }
+    }
+
+    pub(super) fn image_set(&self, data: &Dataset) -> ImageSet {
+        let Self { noise_sigma, noise_fraction, .. } = *self;
+        ImageSet { count: data.labels.len(), stored: data.framing.stored, noise_sigma, noise_fraction }
     }
 }
 

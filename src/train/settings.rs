@@ -3,12 +3,12 @@
 use std::num::NonZeroUsize;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::recipe::Range;
 use super::{Flags, Length, LossKind, Recipe, Schedule, StepFlags};
 use crate::backend::{Kernels, Tuned};
-use crate::data::{Augment, Dataset, Framing, generated_faces, read_folder};
+use crate::data::{Augment, Dataset, Framing, generated_faces, read_set};
 use crate::models::{Architecture, Model};
 use crate::tape::{Loss, Network, Optimizer, OptimizerKind, Precision};
 
@@ -77,6 +77,7 @@ impl Settings {
     /// Fails on a value that is out of range, idle or not, and on shortcuts for a model that has none.
     pub fn new(flags: Flags) -> Result<Self> {
         ensure!(!flags.step.asks_for_absent_shortcuts(), "--levels above 1 applies only with --model lmrn");
+        ensure!(flags.root.is_none() || flags.data.is_some(), "--root applies only with a list as DATA");
         let all = Self::resolve(flags.clone(), Sieve { keeps_values: true, idle: Vec::new() });
         all.architecture.check()?;
         Range::BelowOne.check("dropout", all.dropout)?;
@@ -120,12 +121,24 @@ impl Settings {
         self.flags.tuned.as_ref()
     }
 
+    pub fn framing(&self) -> Framing {
+        Framing { input: self.architecture.input, stored: self.architecture.stored() }
+    }
+
+    /// The set to train on. Its `ignored` lists what is left out of it.
     pub fn dataset(&self) -> Result<Dataset> {
-        let framing = Framing { input: self.architecture.input, stored: self.architecture.stored() };
-        match self.folder() {
-            Some(folder) => read_folder(folder, framing),
-            None => Ok(generated_faces(GENERATED_PEOPLE, GENERATED_IMAGES_EACH, framing, 0)),
-        }
+        self.read_dataset(&|_, _| {})
+    }
+
+    /// The same, with the `progress` of [`read_set`].
+    pub fn read_dataset(&self, progress: &(dyn Fn(usize, usize) + Sync)) -> Result<Dataset> {
+        let Some(path) = self.folder() else {
+            return Ok(generated_faces(GENERATED_PEOPLE, GENERATED_IMAGES_EACH, self.framing(), 0));
+        };
+        let data = read_set(path, self.flags.root.as_deref(), self.framing(), progress)?;
+        // A few damaged images are part of life. Where most are, it is the wrong set or the wrong root.
+        data.check_unreadable(data.labels.len()).with_context(|| format!("cannot train on {path:?}"))?;
+        Ok(data.for_training())
     }
 
     pub fn network(&self, classes: usize) -> Result<Network> {

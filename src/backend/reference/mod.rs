@@ -16,6 +16,7 @@ use ndarray::{Array2, Array4, ArrayView2};
 
 use super::Choices;
 use crate::tape::{Job, Loss, Network, Objective, Op, Sample, Value, Weights};
+pub use gather::gather;
 pub use loss::{Centres, LossOutcome, Pull, Target, Terms};
 pub use norm::Moments;
 use optimizer::OptimizerState;
@@ -78,7 +79,7 @@ impl Reference {
         if let Some(image) = network.values().find(|&value| network.op(value) == Op::Image) {
             let set = job.images.expect("a network that takes images has a job with images");
             let shape = network.shape(image);
-            values.insert(image, gather::gather(&self.images, &set, shape, samples, job.seed, *step));
+            values.insert(image, gather(&self.images, &set, shape, samples, job.seed, *step));
         }
         Pass { network, weights, training, seed: job.seed, step: *step, values, routes: HashMap::new() }
     }

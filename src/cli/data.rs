@@ -1,0 +1,79 @@
+//! Reading a set with a progress bar, and saying what became of it.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use facekiln::data::{Dataset, Ignored, Split};
+use facekiln::train::Settings;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use super::output::note;
+
+/// How many people the line about the data names.
+const PEOPLE_NAMED: usize = 3;
+
+/// Hands `read` a callback that moves a bar, which shows in a terminal alone.
+pub fn with_bar<T>(read: impl FnOnce(&(dyn Fn(usize, usize) + Sync)) -> Result<T>) -> Result<T> {
+    let bar = ProgressBar::no_length()
+        .with_style(ProgressStyle::with_template("{spinner} reading images {wide_bar} {pos}/{len}")?)
+        .with_finish(ProgressFinish::AndClear);
+    bar.enable_steady_tick(Duration::from_millis(100));
+    read(&|done, total| {
+        if done == 1 {
+            bar.set_length(total as u64);
+        }
+        bar.inc(1);
+    })
+}
+
+/// The set to train on. Whatever is left out of it is named.
+pub fn for_training(settings: &Settings) -> Result<Dataset> {
+    let data = with_bar(|progress| settings.read_dataset(progress))?;
+    let Ignored { unreadable, leaks, strangers, .. } = &data.ignored;
+    if let Some(clutter) = clutter(&data.ignored) {
+        note(format!("ignoring {clutter}"));
+    }
+    unreadable.iter().for_each(|image| note(format!("leaving out {image}")));
+    if let Some(leaks) = counted(leaks, "image", "images") {
+        note(format!("leaving out {leaks}, since the same pixels are on the other side of the set's split"));
+    }
+    if let Some(strangers) = counted(strangers, "person", "people") {
+        note(format!("leaving out {strangers}, whom the set's split gives no image to train on"));
+    }
+    Ok(data)
+}
+
+pub fn clutter(Ignored { files, folders, .. }: &Ignored) -> Option<String> {
+    let files = counted(files, "file", "files");
+    let folders = counted(folders, "subfolder without images", "subfolders without images");
+    [files, folders].into_iter().flatten().reduce(|files, folders| format!("{files} and {folders}"))
+}
+
+fn counted(items: &[impl std::fmt::Debug], one: &str, many: &str) -> Option<String> {
+    match items {
+        [] => None,
+        [only] => Some(format!("1 {one} ({only:?})")),
+        [first, ..] => Some(format!("{} {many} (such as {first:?})", items.len())),
+    }
+}
+
+pub fn describe(settings: &Settings, data: &Dataset, split: &Split) {
+    let people = data.classes.len();
+    let source = settings.folder().map_or("generated faces".into(), |folder| format!("{folder:?}"));
+    let names: Vec<String> = data.classes.iter().take(PEOPLE_NAMED).map(|name| format!("{name:?}")).collect();
+    let names = names.join(", ") + if people > PEOPLE_NAMED { ", ..." } else { "" };
+    note(format!(
+        "data: {source}, {people} people ({names}), {} images to train on and {} held out",
+        split.train.len(),
+        split.holdout.len()
+    ));
+    if data.has_own_split() {
+        note("the set brings its own split, so --holdout has no effect");
+    }
+    if split.people_with_too_few > 0 {
+        note(format!(
+            "{} of {people} people have too few different images to hold out {}: all of theirs are trained on",
+            split.people_with_too_few, settings.recipe.holdout
+        ));
+    }
+}

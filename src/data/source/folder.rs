@@ -1,0 +1,215 @@
+//! How a folder, or an archive's contents, says who is in each image.
+
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+
+use super::list::Root;
+use super::mnist::labels_of;
+use super::store::{Found, Kind, Store};
+use super::{Content, Entry, Layout, Listing, escaped, is_held_out, name_below, read_table};
+use crate::data::Unreadable;
+use crate::data::decode::has_image_ending;
+
+const TABLE_ENDINGS: [&str; 5] = ["csv", "tsv", "txt", "lst", "list"];
+
+/// A folder, with everything below it in the order of the paths.
+#[derive(Clone, Copy)]
+struct Folder<'a> {
+    path: &'a Path,
+    found: &'a [Found],
+}
+
+fn own_name(path: &Path) -> String {
+    escaped(path.file_name().unwrap_or(path.as_os_str()).as_encoded_bytes())
+}
+
+/// Yale's images are named like `subject01.happy`.
+fn before_the_dot(path: &Path) -> String {
+    own_name(path).split('.').next().unwrap_or_default().into()
+}
+
+impl<'a> Folder<'a> {
+    fn subfolders(self) -> Vec<Self> {
+        let depth = self.path.iter().count();
+        let subfolder = |found: &'a Found| match found.path.iter().count() - depth - 1 {
+            0 if found.kind != Kind::Folder => None,
+            below => found.path.ancestors().nth(below),
+        };
+        let (mut subfolders, mut rest) = (Vec::new(), self.found);
+        while let [first, others @ ..] = rest {
+            let Some(path) = subfolder(first) else {
+                rest = others;
+                continue;
+            };
+            let (found, after) = rest.split_at(rest.partition_point(|found| found.path.starts_with(path)));
+            subfolders.push(Self { path, found });
+            rest = after;
+        }
+        subfolders
+    }
+
+    fn all(self, kind: Kind) -> impl Iterator<Item = &'a Path> {
+        self.found.iter().filter(move |found| found.kind == kind).map(|found| found.path.as_path())
+    }
+
+    /// The files that are in no subfolder.
+    fn own(self, kind: Kind) -> impl Iterator<Item = &'a Path> {
+        let depth = self.path.iter().count();
+        self.all(kind).filter(move |path| path.iter().count() == depth + 1)
+    }
+
+    fn subfolders_with(self, kind: Kind) -> Vec<Self> {
+        self.subfolders().into_iter().filter(|folder| folder.all(kind).next().is_some()).collect()
+    }
+
+    fn layout(self) -> Layout {
+        let has_shared_names = || {
+            let mut counts = HashMap::new();
+            self.own(Kind::Image).for_each(|image| *counts.entry(before_the_dot(image)).or_insert(0) += 1);
+            // Neither `1.jpg` beside `1.png`, nor `IMG.1.jpg` beside `IMG.2.jpg`, names a person.
+            let has_plain_names = || {
+                self.own(Kind::Image)
+                    .all(|image| own_name(image).matches('.').count() == 1 && has_image_ending(image))
+            };
+            counts.len() > 1 && counts.values().any(|&count| count > 1) && !has_plain_names()
+        };
+        match self.subfolders_with(Kind::Image).len() {
+            0 | 1 if has_shared_names() => Layout::Flat,
+            0 => Layout::OnePerson,
+            _ => Layout::Folders,
+        }
+    }
+
+    /// The images, named by their paths below `base`.
+    fn entries(self, layout: Layout, base: &Path, held_out: bool) -> Vec<Entry> {
+        let entry = |image: &Path, person| Entry {
+            name: name_below(base, image),
+            person,
+            held_out,
+            content: Content::File(image.into()),
+        };
+        let of_one =
+            |folder: Self| folder.all(Kind::Image).map(move |image| entry(image, own_name(folder.path)));
+        match layout {
+            Layout::Folders => self.subfolders().into_iter().flat_map(of_one).collect(),
+            Layout::Flat => self.own(Kind::Image).map(|image| entry(image, before_the_dot(image))).collect(),
+            _ => of_one(self).collect(),
+        }
+    }
+}
+
+pub fn read(store: &Store, path: &Path) -> Result<Listing> {
+    let found = store.walk(path)?;
+    let (mut listing, folder) = list(store, Folder { path, found: &found }, store.is_archive_at(path))?;
+
+    let images = listing.entries.iter().filter_map(|entry| match &entry.content {
+        Content::File(path) => Some(path),
+        Content::Pixels(_) => None,
+    });
+    let used: HashSet<&Path> = images.chain(&listing.tables).map(PathBuf::as_path).collect();
+    let is_unused = |found: &&Found| found.kind != Kind::Folder && !used.contains(&*found.path);
+    for Found { path, kind } in found.iter().filter(is_unused) {
+        // Beside the subfolders, what cannot be read may have been a person.
+        let is_suspect = *kind == Kind::Image && path.parent() == Some(folder.path) && !store.is_file(path);
+        match is_suspect.then(|| store.read(path)) {
+            Some(Err(error)) => listing.ignored.unreadable.push(Unreadable::new(path, None, &error)),
+            _ => listing.ignored.files.push(path.clone()),
+        }
+    }
+    listing.ignored.files.sort_by_key(|file| file.parent() == Some(folder.path));
+    let is_bare =
+        |folder: &Folder| folder.found.iter().all(|it| it.kind != Kind::Image && !used.contains(&*it.path));
+    listing.ignored.folders =
+        folder.subfolders().into_iter().filter(is_bare).map(|it| it.path.into()).collect();
+    Ok(listing)
+}
+
+/// Also returns the folder that turned out to hold the set. An archive is apt to wrap it in others.
+fn list<'a>(store: &Store, folder: Folder<'a>, may_be_wrapped: bool) -> Result<(Listing, Folder<'a>)> {
+    let subfolders = folder.subfolders_with(Kind::Image);
+    let side = |&folder: &Folder<'a>| Some((folder, is_held_out(&own_name(folder.path))?));
+    let sides: Vec<(Folder, bool)> = subfolders.iter().filter_map(side).collect();
+    let training = sides.iter().find(|(_, held_out)| !held_out).map(|(folder, _)| folder.layout());
+    if let (Some(layout @ (Layout::Folders | Layout::Flat)), 2..) = (training, sides.len()) {
+        let entries = sides.iter().flat_map(|&(side, held_out)| side.entries(layout, folder.path, held_out));
+        return Ok((Listing { entries: entries.collect(), ..Listing::new(layout) }, folder));
+    }
+
+    let has_only_sides = sides.len() == subfolders.len()
+        && (training.is_some() || sides.iter().all(|(side, _)| side.layout() == Layout::Folders));
+    let layout = folder.layout();
+    let mut faults = Vec::new();
+    if subfolders.len() < 2 || has_only_sides {
+        if let Some(listing) = read_tables(store, folder, &mut faults)? {
+            return Ok((listing, folder));
+        }
+        match (&subfolders[..], &folder.subfolders_with(Kind::Other)[..]) {
+            ([first, _, ..], _) => {
+                bail!(
+                    "it holds the splits of a set, but no train with one subfolder a person, as {:?} is not",
+                    first.path
+                )
+            }
+            (&[only], _) if layout != Layout::Flat && (may_be_wrapped || training.is_some()) => {
+                return list(store, only, may_be_wrapped);
+            }
+            ([], &[only]) if folder.all(Kind::Image).next().is_none() && faults.is_empty() => {
+                return list(store, only, may_be_wrapped);
+            }
+            _ => {}
+        }
+    }
+    let mut listing = Listing { entries: folder.entries(layout, folder.path, false), ..Listing::new(layout) };
+    if listing.entries.is_empty() {
+        listing.tables = faults.iter().map(|fault| fault.path.clone()).collect();
+        listing.ignored.unreadable = faults;
+    }
+    Ok((listing, folder))
+}
+
+/// The folder's one list or MNIST file, or those that are named for the sides of a split.
+fn read_tables(store: &Store, folder: Folder, faults: &mut Vec<Unreadable>) -> Result<Option<Listing>> {
+    let mut tables: Vec<(String, &Path, Listing)> = Vec::new();
+    for path in folder.own(Kind::Other) {
+        let name = own_name(path).to_lowercase();
+        let name = [".gz", ".xz", ".bz2"].iter().find_map(|end| name.strip_suffix(end)).unwrap_or(&name);
+        let is_table = name.rsplit_once('.').is_some_and(|(_, ending)| TABLE_ENDINGS.contains(&ending))
+            || (name.contains("idx") && labels_of(path).is_some());
+        // Downloaders keep the compressed file beside the unpacked one.
+        if !is_table || tables.iter().any(|(earlier, ..)| earlier == name) {
+            continue;
+        }
+        match read_table(store, path, Root { store, folder: folder.path }) {
+            Ok(listing) if listing.entries.is_empty() => faults.extend(listing.ignored.unreadable),
+            Ok(listing) => tables.push((name.into(), path, listing)),
+            Err(error) if !name.ends_with(".txt") => faults.push(Unreadable::new(path, None, &error)),
+            Err(_) => {}
+        }
+    }
+    if tables.len() < 2 {
+        let mut listing = tables.pop().map(|(.., listing)| listing);
+        // Half of MNIST must not go missing in silence.
+        if let Some(listing) = listing.as_mut().filter(|listing| listing.layout == Layout::Mnist) {
+            listing.tables.extend(faults.iter().map(|fault| fault.path.clone()));
+            listing.ignored.unreadable.append(faults);
+        }
+        return Ok(listing);
+    }
+
+    let side = |name: &str| name.split(|letter: char| !letter.is_alphanumeric()).find_map(is_held_out);
+    let sides: Option<Vec<bool>> = tables.iter().map(|(name, ..)| side(name)).collect();
+    let Some(sides) = sides.filter(|sides| sides.iter().filter(|&&held_out| !held_out).count() == 1) else {
+        bail!("{:?} and {:?} both label images: pass the one that you mean", tables[0].1, tables[1].1);
+    };
+    let mut joined = Listing::new(tables[0].2.layout);
+    for ((.., listing), held_out) in tables.into_iter().zip(sides) {
+        joined
+            .entries
+            .extend(listing.entries.into_iter().map(|it| Entry { held_out: held_out || it.held_out, ..it }));
+        joined.tables.extend(listing.tables);
+        joined.ignored.unreadable.extend(listing.ignored.unreadable);
+    }
+    Ok(Some(joined))
+}
