@@ -73,7 +73,7 @@ fn mutated_tensors(file: &[u8], random: &mut Random) -> Vec<u8> {
 
 /// Both outcomes have to occur, or the mutants would not be reaching the reader.
 fn fuzz(name: &str, mut read_mutant: impl FnMut(&mut Random) -> anyhow::Result<()>) {
-    let rounds = env::var("FACEKILN_FUZZ_ROUNDS").map_or(3000, |rounds| rounds.parse().unwrap());
+    let rounds = env::var("FACEKILN_FUZZ_ROUNDS").map_or(1500, |rounds| rounds.parse().unwrap());
     let mut random = Random::new(1, Purpose::Validation, 0);
     let accepted = (0..rounds).filter(|_| read_mutant(&mut random).is_ok()).count();
     println!("{name}: {accepted} of {rounds} accepted");

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::Read;
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -18,6 +18,7 @@ const DATA: &str = "data";
 const INIT: &str = "init";
 const ROOT: &str = "root";
 const TUNED: &str = "tuned";
+const BACKSLASHES: &str = r"A path with backslashes goes in single quotes, as in 'faces\train'";
 /// What may differ between the parts of one run. The data is known by its content, wherever it lies.
 const FREE_TO_CHANGE: [&str; 5] = [DATA, ROOT, "precision", "kernels", "checkpoint-every"];
 
@@ -72,7 +73,13 @@ impl Flags {
 
     /// Paths in the text are relative to `folder`.
     pub(super) fn from_toml(text: &str, folder: &Path) -> Result<Self> {
-        let mut table: Table = text.parse()?;
+        let mut table: Table = text.parse().map_err(|error: toml::de::Error| {
+            let line_so_far = error.span().and_then(|at| text.get(..at.start)?.rsplit('\n').next());
+            anyhow!(
+                "{error}{}",
+                if line_so_far.is_some_and(|it| it.contains('\\')) { BACKSLASHES } else { "" }
+            )
+        })?;
         let (data, init) = (take_path(&mut table, DATA, folder)?, take_path(&mut table, INIT, folder)?);
         let tuned = table.remove(TUNED).map(Value::try_into).transpose();
         let tuned = tuned.with_context(|| format!("the {TUNED} lines are damaged, and may be deleted"))?;
@@ -122,14 +129,24 @@ fn tuned_lines(Tuned { card, choices }: &Tuned) -> Result<String> {
 }
 
 fn read(path: &Path) -> Result<Flags> {
-    let text = io::read_to_string(File::open(path)?.take(MAX_BYTES + 1))?;
-    ensure!(text.len() as u64 <= MAX_BYTES, "the file is past the limit of {MAX_BYTES} bytes");
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_BYTES, "the file is past the limit of {MAX_BYTES} bytes");
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!is_malformed, "it is not UTF-8 text: save it as UTF-8");
     Flags::from_toml(&text, &path.with_file_name(""))
 }
 
 fn take_path(table: &mut Table, key: &str, folder: &Path) -> Result<Option<PathBuf>> {
     match table.remove(key) {
-        Some(Value::String(path)) => Ok(Some(folder.join(path))),
+        Some(Value::String(path)) if folder.join(&path).exists() => Ok(Some(folder.join(path))),
+        Some(Value::String(path)) => {
+            ensure!(
+                !path.contains(char::is_control),
+                "{key} is {path:?}, with a control character. {BACKSLASHES}"
+            );
+            Ok(Some(folder.join(path.replace('\\', "/"))))
+        }
         Some(other) => bail!("{key} must be a path in quotes, not {other}"),
         None => Ok(None),
     }
@@ -172,7 +189,7 @@ mod tests {
         Keys::parse_from(line.split_whitespace()).into()
     }
 
-    fn settings(file: &str, line: &str) -> Result<Settings> {
+    fn settings(file: impl AsRef<[u8]>, line: &str) -> Result<Settings> {
         let folder = tempfile::tempdir()?;
         let path = folder.path().join("mine.toml");
         std::fs::write(&path, file)?;
@@ -184,11 +201,12 @@ mod tests {
         for line in [
             "",
             "/list.txt --root /faces --model lmrn --levels 4 --input 32x48x3 --steps 0 --seed 9223372036854775807",
+            "--init /old --checkpoint-every 5",
             "--loss triplet --raw-features --margin 1 --optimizer sgd --momentum 0 --precision f32 --kernels plain",
             "--decay-rates 0.1,0.2,0.3 --delta 1e-12 --rate-memory per-weight --augment mirror,noise --lr 0.1234567890123",
         ] {
             let original = Settings::new(flags(line)).unwrap();
-            assert_eq!(settings(&original.to_toml(None).unwrap(), "").unwrap(), original, "{line}");
+            assert_eq!(settings(original.to_toml(None).unwrap(), "").unwrap(), original, "{line}");
         }
     }
 
@@ -219,6 +237,10 @@ mod tests {
         let expected =
             Settings::new(flags("--batch-size 4 --lr 1 --steps 1000 --augment noise,crop")).unwrap();
         assert_eq!(settings(typed, "").unwrap(), expected);
+        let from_powershell: Vec<u8> = typed.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        assert_eq!(settings(from_powershell, "").unwrap(), expected);
+        assert_eq!(settings(format!("{typed}\r\n \t\r\noptimizer = 'Improved-Adam'"), "").unwrap(), expected);
+        assert!(format!("{:#}", settings(b"data = 'Jos\xe9'", "").unwrap_err()).contains("save it as UTF-8"));
     }
 
     #[test]
@@ -226,6 +248,13 @@ mod tests {
         let settings = settings("data = 'faces'", "").unwrap();
         let folder = settings.folder().unwrap();
         assert!(folder.starts_with(std::env::temp_dir()) && folder.ends_with("faces"), "{folder:?}");
+    }
+
+    #[test]
+    fn a_path_may_have_spaces_and_backslashes() {
+        let settings = settings("data = 'my faces\\train'\ninit = \"runs\\\\old\"", "").unwrap();
+        assert!(settings.folder().unwrap().ends_with("my faces/train"));
+        assert!(settings.init().unwrap().ends_with("runs/old"));
     }
 
     #[test]
@@ -241,6 +270,10 @@ mod tests {
             ("levels = 2", "--model lmrn"),
             ("tuned.card = 3", "the tuned lines are damaged"),
             ("data = 3", "a path in quotes"),
+            (r#"data = "faces\train""#, "single quotes"),
+            (r#"data = "faces\orl""#, "single quotes"),
+            (r#"data = "C:\Users\ann""#, "single quotes"),
+            ("My settings\nlr = 1", "line 1"),
         ] {
             let error = format!("{:#}", settings(file, "").unwrap_err());
             assert!(error.contains("mine.toml") && error.contains(cause), "{error}");

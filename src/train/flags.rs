@@ -34,7 +34,7 @@ pub enum LossKind {
 #[derive(Args, Clone, Debug, Default, PartialEq, Serialize)]
 pub struct StepFlags {
     /// The network [default: resnet18-new]
-    #[arg(long)]
+    #[arg(long, ignore_case = true)]
     pub model: Option<Model>,
     /// lmrn's levels of shortcuts, 1 to 4 [default: 3]
     #[arg(long, value_name = "M")]
@@ -44,10 +44,10 @@ pub struct StepFlags {
     #[serde(serialize_with = "as_text")]
     pub input: Option<Shape>,
     /// The loss [default: joint; softmax for lightcnn29]
-    #[arg(long, help_heading = LOSS)]
+    #[arg(long, ignore_case = true, help_heading = LOSS)]
     pub loss: Option<LossKind>,
     /// The optimizer [default: improved-adam; adam for lightcnn29]
-    #[arg(long, help_heading = OPTIMIZER)]
+    #[arg(long, ignore_case = true, help_heading = OPTIMIZER)]
     pub optimizer: Option<OptimizerKind>,
 }
 
@@ -119,7 +119,7 @@ pub struct Flags {
     #[arg(long, value_name = "RATE", help_heading = OPTIMIZER)]
     pub lr: Option<f64>,
     /// How the rate changes [default: cosine for ResNet, else constant]
-    #[arg(long, help_heading = OPTIMIZER)]
+    #[arg(long, ignore_case = true, help_heading = OPTIMIZER)]
     pub schedule: Option<Schedule>,
     /// The decay of convolution and linear weights [default: 0]
     #[arg(long, value_name = "DECAY", help_heading = OPTIMIZER)]
@@ -134,7 +134,7 @@ pub struct Flags {
     #[arg(long, help_heading = OPTIMIZER)]
     pub momentum: Option<f64>,
     /// What improved-adam's rate memory smooths [default: shared]
-    #[arg(long, help_heading = OPTIMIZER)]
+    #[arg(long, ignore_case = true, help_heading = OPTIMIZER)]
     pub rate_memory: Option<RateMemory>,
 
     /// Images a person to score and not train on; 0 trains on all [default: 1]
