@@ -1,9 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
-PYTHON_SOURCES := benches/pytorch scripts/gpu-report scripts/gpu_report
+PYTHON_SOURCES := benches/pytorch benches/compare_cpu.py scripts/gpu-report scripts/gpu_report
 
-.PHONY: build demo test simulator lint parity nvcc
+.PHONY: build demo bench test simulator lint parity nvcc
 
 build: nvcc
 	cargo build --release --locked
@@ -12,6 +12,10 @@ build: nvcc
 demo: build
 	@mkdir -p runs
 	$(RELEASE)/facekiln train --out "$$(mktemp -d runs/demo-XXXXXX)"
+
+# About half an hour on two cores. ONLY=lmrn/train picks some cases.
+bench: build $(VENV)/installed
+	$(VENV)/bin/python benches/compare_cpu.py $(RELEASE)/facekiln --only "$(ONLY)"
 
 test: nvcc simulator
 	cargo test --release --locked --workspace

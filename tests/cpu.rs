@@ -8,6 +8,7 @@ use facekiln::backend::{Device, Session};
 use facekiln::models::{Architecture, Model};
 use facekiln::random::{Purpose, Random};
 use facekiln::tape::instruction::Activation::{self, Identity, Mfm, MfmPool};
+use facekiln::tape::instruction::Instruction;
 use facekiln::tape::{
     ImageSet, Job, Layer, Loss, Objective, Optimizer, OptimizerKind, Phase, Placement, Precision, Sample,
     Shape, Tape, Window,
@@ -75,6 +76,39 @@ fn threads_and_placement_never_change_a_bit() {
 }
 
 #[test]
+fn a_first_layer_that_is_computed_twice_changes_no_bit() {
+    let mut tape = Tape::new();
+    let (input, window) = (Shape::new(256, 256, 1), Window::centred(3, 1));
+    let mut x = tape.image(input);
+    for name in ["first", "second", "third"] {
+        x = tape.conv(
+            x,
+            Layer::new(name, if name == "first" { 64 } else { 256 }),
+            if name == "first" { window } else { Window::POINT },
+        );
+        x = tape.batch_norm(x, &format!("{name}-norm"));
+        x = tape.relu(x);
+        if name == "first" {
+            x = tape.max_pool(x, Window::centred(3, 3));
+        }
+    }
+    let x = tape.average_pool(x);
+    let network = tape.classify(x, 0.0, Layer::new("classes", IMAGES)).unwrap();
+    let pixels: Vec<u8> = (0..4 * input.elements()).map(|index| (index * index / 7) as u8).collect();
+    let run = |placement| {
+        let job = Job { placement, ..job(4, Objective::Loss(Loss::SOFTMAX), Some(ImageSet::new(4, input))) };
+        let mut session =
+            Session::new(&Device::CPU, &network, &job, &network.starting_weights(1), &pixels).unwrap();
+        session.train(&samples(4), &[1e-4]).unwrap();
+        let backward = &session.plan().instructions()[session.plan().span(Phase::Backward)];
+        let repeats = backward.iter().any(|it| matches!(it, Instruction::Conv(_)));
+        (repeats, bits(&session.gradients().unwrap().concat()))
+    };
+    let (arena, separate) = (run(Placement::Arena), run(Placement::Separate));
+    assert!(arena.0 && !separate.0 && arena.1 == separate.1);
+}
+
+#[test]
 fn a_job_for_inference_gives_the_same_bits_and_holds_little_but_the_weights() {
     for model in MODELS {
         let mut alone = session_for(Objective::Inference, model, 4, Placement::Arena);
@@ -103,7 +137,8 @@ fn an_embedding_does_not_depend_on_its_position_in_the_batch() {
     }
 }
 
-/// Runs a convolution's three passes on small integers, where the reference must be met exactly.
+/// Runs a convolution's three passes on small integers, by each algorithm. Those that are exact must meet the
+/// reference exactly, and the others must come nearest to the same integers.
 fn assert_exact(batch: usize, input: Shape, filters: usize, window: Window, activation: Activation) {
     let mut tape = Tape::new();
     let variable = tape.variable(input);
@@ -129,27 +164,29 @@ fn assert_exact(batch: usize, input: Shape, filters: usize, window: Window, acti
     let mut reference = Reference::new(&network, &job, &weights, &[]);
     reference.variables.insert(variable, variable_tensor);
     reference.output_gradient = Some(gradient_tensor);
-    let expected = reference.differentiate(&vec![Sample::default(); batch], None);
 
-    let mut session =
-        Session::new(&Device::CPU, &network, &Job { placement: Placement::Separate, ..job }, &weights, &[])
-            .unwrap();
-    session.set_variable(variable, &values).unwrap();
-    session.set_output_gradient(&gradient).unwrap();
-    session.time(&[Phase::Forward, Phase::Backward]).unwrap();
-    let check = |name: &str, found: &[f32], expected: &[f64]| {
-        assert!(
-            widen(found) == expected,
-            "{name}: {batch} of {input}, {filters} filters, {window:?}, {activation:?}"
-        );
-    };
-    check("output", &session.value(output).unwrap().unwrap(), flat(&expected.values[&output]));
-    check(
-        "data gradient",
-        &session.value_gradient(variable).unwrap().unwrap(),
-        flat(&expected.value_gradients[&variable]),
-    );
-    check("weight gradient", &session.gradients().unwrap().concat(), &expected.gradients.concat());
+    for (algorithm, device) in Device::CPU.variants(Precision::F32) {
+        let job = Job { placement: Placement::Separate, ..job };
+        let mut session = Session::new(&device, &network, &job, &weights, &[]).unwrap();
+        session.set_variable(variable, &values).unwrap();
+        session.set_output_gradient(&gradient).unwrap();
+        session.time(&[Phase::Forward, Phase::Backward]).unwrap();
+        // Rounding breaks ties in its own way.
+        let choices = (!device.is_exact()).then(|| session.choices().unwrap());
+        let expected = reference.differentiate(&vec![Sample::default(); batch], choices.as_ref());
+        assert!(expected.overruled.iter().flat_map(|it| &it.1).all(|it| it.gap == 0.0));
+        let check = |name: &str, found: &[f32], expected: &[f64]| {
+            let found = widen(found).into_iter().map(|it| if device.is_exact() { it } else { it.round() });
+            assert!(
+                found.eq(expected.iter().copied()),
+                "{name}, {algorithm}: {batch} of {input}, {filters} filters, {window:?}, {activation:?}"
+            );
+        };
+        check("output", &session.value(output).unwrap().unwrap(), flat(&expected.values[&output]));
+        let data_gradient = session.value_gradient(variable).unwrap().unwrap();
+        check("data gradient", &data_gradient, flat(&expected.value_gradients[&variable]));
+        check("weight gradient", &session.gradients().unwrap().concat(), &expected.gradients.concat());
+    }
 }
 
 #[test]
@@ -165,11 +202,24 @@ fn tiles_meet_exactly_under_any_window() {
     }
 }
 
+#[test]
+fn winograd_covers_any_map() {
+    let mut random = Random::new(4, Purpose::Validation, 0);
+    for case in 0..60 {
+        let input = Shape::new(3 + random.below(20), 3 + random.below(20), 1 + random.below(150));
+        let (window, activation) = (Window::centred(3, 1 + case % 2), [Identity, Mfm, MfmPool][case % 3]);
+        assert_exact(1 + random.below(3), input, 2 + 2 * random.below(100), window, activation);
+    }
+}
+
 /// The batches of `validate` are too small to get the largest tiles.
 #[test]
 fn the_largest_tiles_are_exact() {
     assert_exact(7, Shape::new(64, 64, 16), 32, Window::centred(3, 1), MfmPool);
     assert_exact(13, Shape::new(32, 32, 80), 224, Window::POINT, Mfm);
+    assert_exact(9, Shape::new(14, 14, 208), 288, Window::centred(3, 1), Mfm);
+    assert_exact(19, Shape::new(22, 23, 112), 80, Window::centred(3, 2), Identity);
+    assert_exact(3, Shape::new(9, 9, 300), 560, Window::POINT, Identity);
 }
 
 #[test]
@@ -221,9 +271,8 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-/// Inside a product `gemm` allocates a copy of one operand's tile, so the peak cannot be zero.
 #[test]
-fn a_step_keeps_no_memory_and_borrows_at_most_a_tile() {
+fn a_step_allocates_nothing() {
     for model in MODELS {
         let (kept, most) = with_threads(1, || {
             let mut session = session(model, IMAGES, Placement::Arena);
@@ -233,6 +282,6 @@ fn a_step_keeps_no_memory_and_borrows_at_most_a_tile() {
             session.run(Phase::Step).unwrap();
             HELD.get()
         });
-        assert!(kept == 0 && most <= 128 * 1024, "{model} kept {kept} bytes and held {most}");
+        assert!(kept == 0 && most == 0, "{model} kept {kept} bytes and held {most}");
     }
 }

@@ -36,7 +36,7 @@ fn needed(model: Model, batch: usize) -> Vec<Needed> {
         seed: 0,
         placement: Placement::Arena,
     };
-    let plan = Plan::new(&architecture.network(2, 0.5).unwrap(), &job).unwrap();
+    let plan = Plan::new(&architecture.network(2, 0.5).unwrap(), &job, facekiln::tape::Target::Gpu).unwrap();
     let of_pair = |pair: &[Instruction]| {
         let mut buffers = pair[0].buffers();
         let (pass, shape) = match (pair[0], pair[1]) {

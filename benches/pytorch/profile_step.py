@@ -17,6 +17,7 @@ from losses import JointLoss
 from networks import MODELS, Architecture, FaceNetwork, Shape, shape
 from timing import Work, add_device_flag, device_name, measure, peak_memory
 from torch import Tensor, nn
+from torch._inductor import config as inductor_config
 from torch.nn.functional import dropout
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
@@ -25,6 +26,7 @@ COMPILER_MODES = {"compiled": "default", "autotuned": "max-autotune-no-cudagraph
 SETUPS = [
     f"{precision}-{way}" for precision in ("f32", "bf16") for way in ("eager", "graph", *COMPILER_MODES)
 ]
+LAYOUTS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
 RATE = 2e-5
 DROPOUT = 0.5
 
@@ -34,11 +36,11 @@ Row = dict[str, Any]
 class Bench:
     """A network and a batch, in one setup."""
 
-    def __init__(self, network: FaceNetwork, images: Tensor, setup: str) -> None:
+    def __init__(self, network: FaceNetwork, images: Tensor, setup: str, layout: str | None) -> None:
         precision, way = setup.split("-")
         self.device, self.bf16, self.mode = images.device, precision == "bf16", COMPILER_MODES.get(way)
         self.graphs = self.device.type == "cuda" and way != "eager"
-        self.layout = torch.channels_last if self.bf16 else torch.contiguous_format
+        self.layout = LAYOUTS[layout or ("channels-last" if self.bf16 else "contiguous")]
         self.images = images.to(memory_format=self.layout)
         self.network = network.to(self.device).to(memory_format=self.layout)
         self.total = images.new_zeros(())
@@ -59,7 +61,7 @@ class Bench:
         optimizer = ImprovedAdam(self.network.parameters())
         return self.compiled(lambda: optimizer.step(RATE))
 
-    def training(self) -> Iterator[Row]:
+    def training(self, brief: bool) -> Iterator[Row]:
         classes, width = self.network.classifier().get_parameter("weight").shape
         loss = JointLoss(classes, width).to(self.device)
         labels = torch.arange(len(self.images), device=self.device) // 2 % classes
@@ -83,12 +85,14 @@ class Bench:
         def time_with(update: Work) -> Row:
             passes: dict[str, Work] = {"forward": forward, "backward": backward, "update": update}
             row = self.time_whole(lambda: [work() for work in passes.values()])
-            row |= measure(passes, self.device, graphs=self.graphs, patience=0.2)
+            if not brief:
+                row |= measure(passes, self.device, graphs=self.graphs, patience=0.2)
             if not self.total.isfinite():
                 raise SystemExit("the loss is not finite, so the times are void")
             return row
 
-        for name, optimizer in [("fused-adam", self.fused_adam), ("improved-adam", self.improved_adam)]:
+        optimizers = [("fused-adam", self.fused_adam), ("improved-adam", self.improved_adam)]
+        for name, optimizer in optimizers[: 1 if brief else None]:
             yield {"optimizer": name} | time_with(optimizer())
             # The last optimizer's state must not count in the next one's memory.
             gc.collect()
@@ -99,6 +103,8 @@ class Bench:
         fold_norms(self.network.eval())
         self.network = self.network.requires_grad_(False).to(dtype).to(memory_format=self.layout)
         self.images = self.images.to(dtype)
+        # Lets the compiler pack the weights for oneDNN once, and fuse what follows each convolution.
+        inductor_config.freezing = self.device.type == "cpu"
         yield self.time_whole(
             self.compiled(lambda: self.network.classifier()(self.network.embed(self.images)))
         )
@@ -127,6 +133,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--classes", type=int, default=40)
     parser.add_argument("--batch-size", type=batch_sizes, default=[10, 20, 40], metavar="N,...")
     parser.add_argument("--inference", action="store_true", help="time inference, not training")
+    parser.add_argument("--brief", action="store_true", help="time only the whole step, with fused Adam")
+    parser.add_argument("--layout", choices=LAYOUTS, help="default: channels-last in bf16 only")
     add_device_flag(parser)
     parser.add_argument(
         "--setup",
@@ -155,10 +163,11 @@ def print_rows(arguments: argparse.Namespace, setup: str, batch: int) -> None:
         Architecture(arguments.model, arguments.levels, image).network(arguments.classes),
         torch.rand(batch, image.channels, image.height, image.width, device=arguments.device),
         setup,
+        arguments.layout,
     )
     job = {"device": device_name(arguments.device), "precision": setup.split("-")[0], "setup": setup}
     job |= {"model": arguments.model, "inference": arguments.inference, "torch": torch.__version__}
-    for row in bench.inference() if arguments.inference else bench.training():
+    for row in bench.inference() if arguments.inference else bench.training(arguments.brief):
         print(json.dumps(job | {"batch_size": batch} | row), flush=True)
 
 

@@ -1,6 +1,7 @@
 """Timing work on a device in the way that `facekiln profile` does."""
 
 import argparse
+import resource
 import statistics
 import time
 from collections.abc import Callable
@@ -13,8 +14,16 @@ Work = Callable[[], object]
 # Each stage goes on until it has reached both its rounds and its seconds.
 WARM_UP = (1, 0.25)
 MEASUREMENT = (3, 0.75)
-# The first turn of a round starts on an idle device, and is not counted.
+# The first turn of a round starts on an idle GPU, and is not counted.
 TURNS = 3
+
+
+def resident_peak(usage: resource.struct_rusage) -> int:
+    return usage.ru_maxrss * 1024
+
+
+# PyTorch's own code does not count as a job's memory.
+IMPORTED_BYTES = resident_peak(resource.getrusage(resource.RUSAGE_SELF))
 
 
 def open_device(text: str) -> torch.device:
@@ -40,12 +49,15 @@ def device_name(device: torch.device) -> str:
     return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu"
 
 
-def peak_memory(work: Work, device: torch.device) -> int | None:
-    """The most bytes that tensors and workspaces hold, once cuDNN's and the compiler's trials are over."""
+def peak_memory(work: Work, device: torch.device) -> int:
+    """The most bytes that tensors and workspaces hold, once cuDNN's and the compiler's trials are over.
+
+    On the CPU it is how far the process has ever grown, which is right only for its first job.
+    """
+    work()
+    work()
     if device.type != "cuda":
-        return None
-    work()
-    work()
+        return resident_peak(resource.getrusage(resource.RUSAGE_SELF)) - IMPORTED_BYTES
     torch.cuda.reset_peak_memory_stats()
     work()
     return torch.cuda.max_memory_allocated()
@@ -85,11 +97,12 @@ def measure(
 ) -> dict[str, float]:
     """Each work's median as NAME_ms, and the distance between its quartiles as NAME_spread_ms."""
     turn = capture(list(works.values())) if graphs else list(works.values())
+    turns, skipped = (TURNS, 1) if device.type == "cuda" else (1, 0)
     for rounds, seconds in (WARM_UP, MEASUREMENT):
         started = time.perf_counter()
         times: list[float] = []
         while rounds > 0 or time.perf_counter() - started < seconds * patience:
-            times += milliseconds(turn * TURNS, device)[len(turn) :]
+            times += milliseconds(turn * turns, device)[skipped * len(turn) :]
             rounds -= 1
     figures: dict[str, float] = {}
     for column, name in enumerate(works):

@@ -1,5 +1,6 @@
 //! Choosing the device that a job runs on.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -7,9 +8,11 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 
+use super::cpu::{Algorithm, Magnitudes};
 use super::cuda::{CudaExecutor, Gpu, Kernels, Product, Tuned, Tuner, Variant};
 use super::{Executor, cpu};
-use crate::tape::{Plan, Precision};
+use crate::tape::instruction::Instruction;
+use crate::tape::{Plan, Precision, Target, Value};
 
 /// `auto`, `cpu`, `cuda` or `cuda:N`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -42,6 +45,8 @@ impl FromStr for DeviceChoice {
 pub struct Device {
     gpu: Option<Arc<Gpu>>,
     policy: Policy,
+    /// What the CPU's convolutions are held to.
+    algorithm: Option<Algorithm>,
 }
 
 /// How a GPU's convolution kernels are chosen.
@@ -56,7 +61,7 @@ enum Policy {
 }
 
 impl Device {
-    pub const CPU: Self = Self { gpu: None, policy: Policy::Cautious };
+    pub const CPU: Self = Self { gpu: None, policy: Policy::Cautious, algorithm: None };
 
     /// Fails, naming the mend, where a GPU is asked for or present but cannot be used.
     pub fn open(choice: DeviceChoice) -> Result<Self> {
@@ -71,7 +76,7 @@ impl Device {
                 gpu => gpu,
             },
         };
-        Ok(Self { gpu: gpu.map(Arc::new), policy: Policy::Cautious })
+        Ok(Self { gpu: gpu.map(Arc::new), ..Self::CPU })
     }
 
     /// Checks and times the candidate kernels for each job. The CPU has none.
@@ -109,6 +114,10 @@ impl Device {
     fn family_without(&self, precision: Precision) -> Option<Kernels> {
         let (Some(gpu), &Policy::Modelled(forced)) = (&self.gpu, &self.policy) else { return None };
         forced.filter(|&family| !gpu.has_family(family, precision))
+    }
+
+    pub fn target(&self) -> Target {
+        if self.is_cpu() { Target::Cpu } else { Target::Gpu }
     }
 
     pub fn is_cpu(&self) -> bool {
@@ -149,13 +158,40 @@ impl Device {
     }
 
     /// The same device held to each of its convolution kernels in turn, with a name for each. It would choose
-    /// most of them only for large layers. The CPU has none.
+    /// most of them only for large layers.
     pub fn variants(&self, precision: Precision) -> Vec<(String, Self)> {
-        let variants = self.gpu.iter().flat_map(|gpu| Variant::all(gpu.card, precision));
+        let Some(gpu) = &self.gpu else {
+            let held = |it| (format!("{it:?}").to_lowercase(), Self { algorithm: Some(it), ..self.clone() });
+            return Algorithm::ALL.map(held).to_vec();
+        };
+        let variants = Variant::all(gpu.card, precision).into_iter();
         let name = |Variant { tile, parts }| format!("tile{tile}-parts{parts}");
         variants
             .map(|variant| (name(variant), Self { policy: Policy::Held(variant), ..self.clone() }))
             .collect()
+    }
+
+    /// Whether convolutions of small integers come out exactly. Winograd's larger tiles round even those.
+    pub fn is_exact(&self) -> bool {
+        !self.is_cpu() || self.algorithm.is_some_and(|held| held != Algorithm::Tiles4)
+    }
+
+    /// The same device, held to direct convolutions unless it is exact.
+    pub(crate) fn exact(&self) -> Self {
+        Self {
+            algorithm: if self.is_exact() { self.algorithm } else { Some(Algorithm::Direct) },
+            ..self.clone()
+        }
+    }
+
+    /// The convolutions of a plan that it takes through Winograd's transforms.
+    pub(crate) fn winograd(&self, plan: &Plan) -> HashMap<Value, [Magnitudes; 2]> {
+        let tables = |(index, instruction): (usize, &Instruction)| {
+            let Instruction::Conv(conv) = instruction else { return None };
+            let algorithm = Algorithm::choose(&conv.shape, plan.job.batch, self.algorithm);
+            plan.origin(index).zip(algorithm.magnitudes(&conv.shape))
+        };
+        plan.instructions().iter().enumerate().filter(|_| self.is_cpu()).filter_map(tables).collect()
     }
 
     /// Returns the choice of kernels too, if it was tuned.
@@ -165,7 +201,7 @@ impl Device {
             if let Policy::Tuned(tuner) = &self.policy {
                 tuner.ignore_records("the CPU");
             }
-            return Ok((Box::new(cpu::CpuExecutor::new(plan)?), None));
+            return Ok((Box::new(cpu::CpuExecutor::new(plan, self.algorithm)?), None));
         };
         let (mut card, precision, mut record) = (gpu.card, plan.job.precision, None);
         let modelled =

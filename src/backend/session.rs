@@ -69,7 +69,7 @@ impl Session {
         weights: &Weights,
         images: &[u8],
     ) -> Result<Self> {
-        let plan = Arc::new(Plan::new(network, job)?);
+        let plan = Arc::new(Plan::new(network, job, device.target())?);
         ensure!(
             images.len() == plan.images.len,
             "{} bytes of images were planned, not {}",

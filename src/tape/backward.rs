@@ -34,6 +34,7 @@ impl Builder<'_> {
                 self.emit(Instruction::ConvWeightGradient(ConvWeightGradient {
                     shape,
                     input: conv.input,
+                    normed: None,
                     output_gradient,
                     winners,
                     filter_gradient: self.part(self.gradients, weight),
@@ -62,6 +63,7 @@ impl Builder<'_> {
                     moments: norm.moments.expect("a training pass keeps the moments"),
                     output_gradient: gradient.buffer,
                     gate: norm.relu.then_some(norm.output),
+                    normed: None,
                     gated_gradient: gated.map(|gated| gated.buffer),
                     input_gradient: result.buffer,
                     scale_gradient: self.part(self.gradients, parameters.scale),

@@ -102,6 +102,7 @@ impl Builder<'_> {
                 Instruction::Conv(Conv {
                     shape,
                     input,
+                    normed: None,
                     filters,
                     gain: fold.map(|it| it.gain),
                     bias,
@@ -129,7 +130,13 @@ impl Builder<'_> {
             Op::MaxPool { input, window } => {
                 let winners = training.then(|| self.storages.transient(Element::Byte, output.buffer.len));
                 selections.extend(winners.map(|winners| Selection::Pool { pool: chain.head, winners }));
-                Instruction::MaxPool(MaxPool { large: tensors[&input], small: output, window, winners })
+                Instruction::MaxPool(MaxPool {
+                    large: tensors[&input],
+                    normed: None,
+                    small: output,
+                    window,
+                    winners,
+                })
             }
             Op::AveragePool { input } => {
                 Instruction::AveragePool(AveragePool { large: tensors[&input], small: output })

@@ -53,9 +53,9 @@ pub struct Unfolding {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Activation {
     Identity,
-    /// Channel c is the larger of filters 2c and 2c + 1.
+    /// A channel is the larger of two filters, at the same place in bundles 2b and 2b + 1.
     ///
-    /// Its winners are a byte for every 8 channels: bit c % 8 is set where filter 2c + 1 won.
+    /// Its winners are a byte for every 8 channels: bit c % 8 is set where the later filter won.
     Mfm,
     /// MFM, then a 2×2 max-pool of stride 2 over a map with even sides.
     ///
@@ -103,12 +103,23 @@ impl ConvShape {
     }
 }
 
+/// A batch norm in training and its ReLU, which an instruction applies to its input as it loads it. Only a
+/// plan for the CPU has them.
+#[derive(Clone, Copy, Debug)]
+pub struct Normed {
+    /// As in [`Norm`].
+    pub moments: Buffer,
+    pub scale: Buffer,
+    pub shift: Buffer,
+}
+
 /// output = ReLU, if asked, of activation((input ∗ filters) · gain + bias) + residual.
 #[derive(Clone, Copy, Debug)]
 pub struct Conv {
     pub shape: ConvShape,
     pub input: Buffer,
-    /// `[filter][tap][channel]`, in the job's precision.
+    pub normed: Option<Normed>,
+    /// In the order of [`super::ParameterLayout`], in the job's precision.
     pub filters: Buffer,
     /// An f32 a filter, from a [`Fold`]. Only with [`Activation::Identity`], as is `relu`.
     pub gain: Option<Buffer>,
@@ -137,6 +148,7 @@ pub struct ConvDataGradient {
 pub struct ConvWeightGradient {
     pub shape: ConvShape,
     pub input: Buffer,
+    pub normed: Option<Normed>,
     pub output_gradient: Buffer,
     pub winners: Option<Buffer>,
     pub filter_gradient: Buffer,
@@ -157,6 +169,7 @@ pub struct Norm {
     pub moments: Option<Buffer>,
     pub residual: Option<Buffer>,
     pub relu: bool,
+    /// Empty where every reader takes the input as [`Normed`].
     pub output: Buffer,
 }
 
@@ -168,6 +181,8 @@ pub struct NormGradient {
     pub output_gradient: Buffer,
     /// The forward output, where there was a ReLU: the gradient passes only where that is above zero.
     pub gate: Option<Buffer>,
+    /// In place of a gate: makes it from the input.
+    pub normed: Option<Normed>,
     /// Receives the gradient that passed the gate, for the residual.
     pub gated_gradient: Option<Buffer>,
     pub input_gradient: Buffer,
@@ -179,6 +194,7 @@ pub struct NormGradient {
 #[derive(Clone, Copy, Debug)]
 pub struct MaxPool {
     pub large: Tensor,
+    pub normed: Option<Normed>,
     pub small: Tensor,
     pub window: Window,
     /// A byte for each element of `small`: the winning tap, row by row. `None` in inference.
@@ -311,6 +327,21 @@ pub enum Instruction {
 impl Instruction {
     /// Every buffer that it reads or writes, the feed aside.
     pub fn buffers(&self) -> Vec<Buffer> {
+        let normed = self.normed().into_iter().flat_map(|it| [it.moments, it.scale, it.shift]);
+        self.operands().into_iter().chain(normed).filter(|buffer| buffer.len > 0).collect()
+    }
+
+    pub fn normed(&self) -> Option<Normed> {
+        match self {
+            Self::Conv(it) => it.normed,
+            Self::ConvWeightGradient(it) => it.normed,
+            Self::NormGradient(it) => it.normed,
+            Self::MaxPool(it) => it.normed,
+            _ => None,
+        }
+    }
+
+    fn operands(&self) -> Vec<Buffer> {
         fn all(always: &[Buffer], optional: &[Option<Buffer>]) -> Vec<Buffer> {
             always.iter().chain(optional.iter().flatten()).copied().collect()
         }

@@ -1,11 +1,12 @@
 //! Where each parameter lies in the flat buffers, and in what order.
 //!
-//! A device holds a filter as `[filter][tap][channel]`. The two partners of an MFM are neighbouring filters.
+//! A device holds filters in bundles, as `[bundle][tap][channel][filter]`, and the two partners of an MFM lie
+//! in neighbouring bundles. On a GPU a bundle is one filter. On the CPU it fills a vector register.
 //! Filters and channels are padded with zeros, which no step changes: their gradient is always zero.
 
 use std::ops::Range;
 
-use super::{Network, Op, ParameterId, Role, Shape};
+use super::{Network, Op, ParameterId, Role, Shape, Target};
 
 /// Every tensor but the image has a multiple of this many channels, so no kernel meets a ragged channel.
 pub const CHANNEL_MULTIPLE: usize = 16;
@@ -21,13 +22,14 @@ pub struct ParameterLayout {
     channels: usize,
     taps: usize,
     paired: bool,
+    bundle: usize,
     tap_pitch: usize,
     filter_pitch: usize,
 }
 
 impl ParameterLayout {
-    fn vector(filters: usize, paired: bool) -> Self {
-        Self { offset: 0, filters, channels: 1, taps: 1, paired, tap_pitch: 1, filter_pitch: 1 }
+    fn vector(filters: usize, paired: bool, bundle: usize) -> Self {
+        Self { offset: 0, filters, channels: 1, taps: 1, paired, bundle, tap_pitch: 1, filter_pitch: 1 }
     }
 
     pub(super) fn padded_filters(&self) -> usize {
@@ -41,13 +43,19 @@ impl ParameterLayout {
 
     /// Calls `visit` with each element's index in PyTorch's layout and in the flat buffer.
     pub fn for_each(&self, mut visit: impl FnMut(usize, usize)) {
-        let half = self.filters / 2;
+        let partners = if self.paired { 2 } else { 1 };
+        let outputs = self.filters / partners;
         for filter in 0..self.filters {
-            let row = if self.paired { filter % half * 2 + filter / half } else { filter };
+            let output = filter % outputs;
+            let bundle = output / self.bundle * partners + filter / outputs;
             for tap in 0..self.taps {
-                let start = self.offset + row * self.filter_pitch + tap * self.tap_pitch;
+                let row = bundle * self.filter_pitch + tap * self.tap_pitch;
+                let start = self.offset + row * self.bundle + output % self.bundle;
                 for channel in 0..self.channels {
-                    visit((filter * self.channels + channel) * self.taps + tap, start + channel);
+                    visit(
+                        (filter * self.channels + channel) * self.taps + tap,
+                        start + channel * self.bundle,
+                    );
                 }
             }
         }
@@ -65,11 +73,12 @@ pub(super) struct Layouts {
 }
 
 impl Layouts {
-    pub fn new(network: &Network) -> Self {
+    pub fn new(network: &Network, target: Target) -> Self {
+        let bundle = if target == Target::Cpu { CHANNEL_MULTIPLE } else { 1 };
         let mut each = vec![ParameterLayout::default(); network.parameters().len()];
         for value in network.values() {
             let paired = network.values().any(|reader| network.op(reader) == Op::Mfm { input: value });
-            let vector = ParameterLayout::vector(network.shape(value).channels, paired);
+            let vector = ParameterLayout::vector(network.shape(value).channels, paired, bundle);
             let (input, weight, bias, taps) = match network.op(value) {
                 Op::Conv { input, weight, bias, window } => (input, weight, bias, window.taps()),
                 Op::Linear { input, weight, bias } => (input, weight, bias, network.shape(input).pixels()),

@@ -69,8 +69,8 @@ pub struct Place {
 struct Storage {
     bytes: usize,
     persistent: bool,
-    /// The instructions during which it holds something.
-    lifetime: Option<Range<usize>>,
+    /// The runs of instructions during which it holds something.
+    lifetime: Vec<Range<usize>>,
 }
 
 /// Hands out buffers while a plan is built.
@@ -89,13 +89,21 @@ impl Storages {
     }
 
     fn push(&mut self, element: Element, len: usize, persistent: bool) -> Buffer {
-        self.0.push(Storage { bytes: len * element.bytes(), persistent, lifetime: None });
+        self.0.push(Storage { bytes: len * element.bytes(), persistent, lifetime: Vec::new() });
         Buffer { storage: self.0.len() - 1, start: 0, len, element }
     }
 
     /// Notes a use by an instruction. Uses must be noted in order.
     pub fn mark_use(&mut self, buffer: Buffer, instruction: usize) {
-        self.0[buffer.storage].lifetime.get_or_insert(instruction..instruction).end = instruction + 1;
+        match self.0[buffer.storage].lifetime.last_mut() {
+            Some(run) => run.end = instruction + 1,
+            None => self.start_afresh(buffer, instruction),
+        }
+    }
+
+    /// Notes that an instruction overwrites the buffer, which frees it since its last use.
+    pub fn start_afresh(&mut self, buffer: Buffer, instruction: usize) {
+        self.0[buffer.storage].lifetime.push(instruction..instruction + 1);
     }
 
     /// Places the largest tensors first, each at the lowest offset that is free throughout its lifetime.
@@ -107,17 +115,18 @@ impl Storages {
             if storage.persistent || placement == Placement::Separate {
                 places[index].allocation = allocations.len();
                 allocations.push(Allocation { bytes: storage.bytes, zeroed: storage.persistent });
-            } else if let Some(lifetime) = &storage.lifetime {
-                shared.push((index, storage.bytes.next_multiple_of(ALIGNMENT), lifetime));
+            } else if !storage.lifetime.is_empty() {
+                shared.push((index, storage.bytes.next_multiple_of(ALIGNMENT), &storage.lifetime[..]));
             }
         }
         shared.sort_by_key(|&(_, bytes, _)| std::cmp::Reverse(bytes));
-        let mut taken: Vec<(Range<usize>, &Range<usize>)> = Vec::new();
+        let mut taken: Vec<(Range<usize>, &[Range<usize>])> = Vec::new();
         for (index, bytes, lifetime) in shared {
             let mut offset = 0;
-            for (span, _) in
-                taken.iter().filter(|(_, other)| other.start < lifetime.end && lifetime.start < other.end)
-            {
+            let meets = |other: &Range<usize>| {
+                lifetime.iter().any(|own| other.start < own.end && own.start < other.end)
+            };
+            for (span, _) in taken.iter().filter(|(_, other)| other.iter().any(meets)) {
                 if offset + bytes <= span.start {
                     break;
                 }

@@ -15,6 +15,7 @@ mod op;
 mod parameter;
 mod plan;
 mod record;
+mod thrift;
 
 pub use feed::{FEED_SLOTS, LossTerms, Mined, Noise, Sample, StepRates, StepState};
 pub use forward::Selection;
@@ -24,5 +25,5 @@ pub use memory::{Allocation, Buffer, Element, Place, Placement};
 pub(crate) use memory::{MemoryMap, Storages};
 pub use op::{NORM_EPSILON, NORM_MOMENTUM, Node, NormParameters, Op, Shape, Value, Window};
 pub use parameter::{Parameter, ParameterId, Role, Start, Weights};
-pub use plan::{MAX_BATCH, Phase, Plan, WeightSet};
+pub use plan::{MAX_BATCH, Phase, Plan, Target, WeightSet};
 pub use record::{Layer, Network, Tape};

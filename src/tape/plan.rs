@@ -25,6 +25,13 @@ pub const MAX_BATCH: usize = 16_384;
 /// A weight gradient's operands outlive it by this many instructions, which a GPU can run beside it.
 const OVERLAP: usize = 3;
 
+/// The kind of executor that a plan is laid out for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Target {
+    Gpu,
+    Cpu,
+}
+
 /// A run of instructions that a backend executes as a whole.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Phase {
@@ -80,19 +87,19 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(network: &Network, job: &Job) -> Result<Self> {
+    pub fn new(network: &Network, job: &Job, target: Target) -> Result<Self> {
         ensure!(
             (1..=MAX_BATCH).contains(&job.batch),
             "a batch holds 1 to {MAX_BATCH} images, not {}",
             job.batch
         );
         let outputs = [network.embedding(), network.logits()];
-        let mut builder = Builder::new(network, job);
+        let mut builder = Builder::new(network, job, target);
         let feed = builder.feed();
         let weights = builder.weight_set(Storages::persistent);
 
         let mut tensor_gradients = Gradients::new();
-        let (forward, distances) = match job.objective {
+        let (mut forward, distances) = match job.objective {
             Objective::Loss(loss) => {
                 let used = outputs.into_iter().zip([loss.uses_embedding(), loss.uses_logits()]);
                 let roots: Vec<Value> = used.filter_map(|(it, used)| used.then_some(it)).collect();
@@ -113,6 +120,10 @@ impl Plan {
 
         let backward_start = builder.instructions.len();
         builder.backward(&forward, &mut tensor_gradients);
+        if target == Target::Cpu {
+            builder.defer_norms(&mut forward.tensors);
+            builder.repeat_first_layer(backward_start);
+        }
         let update_start = builder.instructions.len();
         let velocity = if job.trains() { builder.update(weights) } else { None };
         let settle_start = builder.instructions.len();
@@ -139,10 +150,14 @@ impl Plan {
                 largest <= MAX_ELEMENTS,
                 "a tensor of {largest} elements is past the limit of {MAX_ELEMENTS}: use a smaller batch or input"
             );
+            if let Instruction::Conv(conv) = instruction {
+                storages.start_afresh(conv.output, index);
+            }
             for buffer in instruction.buffers() {
                 storages.mark_use(buffer, index);
             }
-            for earlier in &instructions[index.saturating_sub(OVERLAP)..index] {
+            let overlap = if target == Target::Gpu { OVERLAP } else { 0 };
+            for earlier in &instructions[index.saturating_sub(overlap)..index] {
                 if matches!(earlier, Instruction::ConvWeightGradient(_)) && index < update_start {
                     earlier.buffers().into_iter().for_each(|buffer| storages.mark_use(buffer, index));
                 }
@@ -224,13 +239,13 @@ pub(super) struct Builder<'a> {
     pub variables: HashMap<Value, Tensor>,
     /// The origin of the instructions that are emitted now.
     pub origin: Option<Value>,
-    instructions: Vec<Instruction>,
-    origins: Vec<Option<Value>>,
+    pub instructions: Vec<Instruction>,
+    pub origins: Vec<Option<Value>>,
 }
 
 impl<'a> Builder<'a> {
-    fn new(network: &'a Network, job: &'a Job) -> Self {
-        let layouts = Layouts::new(network);
+    fn new(network: &'a Network, job: &'a Job, target: Target) -> Self {
+        let layouts = Layouts::new(network, target);
         let mut storages = Storages::default();
         let mut builder = Self {
             network,

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use super::inputs::Numbers;
 use super::trial::Trial;
 use super::{Bench, Suite};
 use crate::tape::instruction::Activation::{self, Identity, Mfm, MfmPool};
@@ -120,7 +121,12 @@ pub fn check(suite: &mut Suite) -> Result<()> {
         let stems = STEMS_FOR_EVERY_TILE.iter().map(|&row| (row, true));
         for (row, stem) in FOR_EVERY_TILE.iter().map(|&row| (row, false)).chain(stems) {
             let trial = Trial::new(row.0, |tape| record(tape, row, stem))?;
-            suite.case(&format!("{}-{variant}", name(row, stem)), ["exact"], |_| trial.exact(bench))?;
+            let name = format!("{}-{variant}", name(row, stem));
+            if device.is_exact() {
+                suite.case(&name, ["exact"], |_| trial.exact(bench))?;
+            } else {
+                suite.case(&name, ["forward", "backward"], |_| trial.run(bench, Numbers::Reals))?;
+            }
         }
     }
     Ok(())

@@ -12,6 +12,7 @@ mod steps;
 #[cfg(test)]
 mod tests;
 mod trial;
+mod winograd;
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;

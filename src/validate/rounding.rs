@@ -1,8 +1,12 @@
 //! How far rounding may move each result of an operation. `docs/validation.md` explains the bounds.
 
+use std::collections::HashMap;
+
 use ndarray::{Array1, ArrayView1, Axis};
 
 use super::inputs::Numbers;
+use super::winograd::{TRANSFORM_ROUNDINGS, Winograd};
+use crate::backend::Magnitudes;
 use crate::backend::reference::{Moments, Partials, Pass, Tensor, rows};
 use crate::tape::{NORM_EPSILON, NormParameters, Op, Precision, Value};
 
@@ -15,6 +19,11 @@ pub fn sum_error(terms: usize) -> f64 {
     ((terms as f64).sqrt() + 2.0) * ULP
 }
 
+/// The same for a sum at Winograd's points, with the transforms around it.
+fn winograd_error(terms: usize) -> f64 {
+    sum_error(terms + TRANSFORM_ROUNDINGS)
+}
+
 /// The largest relative error of rounding to nearest in this precision.
 pub fn store_error(precision: Precision) -> f64 {
     match precision {
@@ -24,17 +33,25 @@ pub fn store_error(precision: Precision) -> f64 {
 }
 
 /// Works out bounds by running the reference's own operations on magnitudes.
-pub struct Rounding {
+pub struct Rounding<'a> {
+    /// The convolutions that take Winograd's way, with its forward and its backward tables.
+    winograd: &'a HashMap<Value, [Magnitudes; 2]>,
     numbers: Numbers,
     precision: Precision,
     noise_sigma: f64,
     weight_magnitudes: Vec<Vec<f64>>,
 }
 
-impl Rounding {
-    pub fn new(numbers: Numbers, precision: Precision, noise_sigma: f64, weights: &[Vec<f64>]) -> Self {
+impl<'a> Rounding<'a> {
+    pub fn new(
+        numbers: Numbers,
+        precision: Precision,
+        noise_sigma: f64,
+        weights: &[Vec<f64>],
+        winograd: &'a HashMap<Value, [Magnitudes; 2]>,
+    ) -> Self {
         let weight_magnitudes = weights.iter().map(|it| it.iter().map(|it| it.abs()).collect()).collect();
-        Self { numbers, precision, noise_sigma, weight_magnitudes }
+        Self { winograd, numbers, precision, noise_sigma, weight_magnitudes }
     }
 
     /// The bounds of a value that `pass` has computed, from `inherited`, the bounds of its inputs.
@@ -58,7 +75,14 @@ impl Rounding {
             Op::Mfm { .. } | Op::MaxPool { .. } | Op::Relu { .. } => return apply(&inherited),
             // A normal draw comes from f32's logarithm, root and sine, on a radius of up to 6.
             Op::Image => exact * 2.0 * ULP + self.noise_sigma * 128.0 * ULP,
-            Op::Conv { input, window, .. } => linear(window.taps() * pass.network.shape(input).channels),
+            Op::Conv { input, weight, window, .. } => {
+                let channels = pass.network.shape(input).channels;
+                let direct = linear(window.taps() * channels);
+                let Some([tables, _]) = self.winograd.get(&value) else { return self.stored(exact, direct) };
+                let (input, weight) =
+                    (pass.values[&input].abs() + inherited(input), &self.weight_magnitudes[weight.index()]);
+                direct + Winograd(tables).correlate(&input, weight, false, exact) * winograd_error(channels)
+            }
             Op::Linear { input, .. } => linear(pass.network.shape(input).elements()),
             Op::AveragePool { input } => linear(pass.network.shape(input).pixels()),
             Op::BatchNorm { input, parameters } => {
@@ -97,6 +121,23 @@ impl Rounding {
                 scaled(&magnitudes.differentiate(value, &gradient.abs()), input_share, parameter_share)
             }
         };
+        if let (Op::Conv { input, weight, .. }, Some([forward, backward])) = (op, self.winograd.get(&value)) {
+            let (input, gradient) = (pass.values[&input].abs(), gradient.abs());
+            let by_input = Winograd(backward).correlate(
+                &gradient,
+                &self.weight_magnitudes[weight.index()],
+                true,
+                &input,
+            );
+            bounds.inputs[0].1.scaled_add(winograd_error(gradient.dim().3), &by_input);
+            let share = winograd_error(rows(&gradient).nrows() / forward.output.ncols().pow(2));
+            let own = bounds.parameters.iter_mut().filter(|(index, _)| *index == weight.index());
+            for (bound, magnitude) in
+                own.flat_map(|it| &mut it.1).zip(Winograd(forward).weight_gradient(&input, &gradient))
+            {
+                *bound += magnitude * share;
+            }
+        }
         for ((_, bound), (_, exact)) in bounds.inputs.iter_mut().zip(&exact.inputs) {
             *bound = self.stored(exact, bound.clone());
         }

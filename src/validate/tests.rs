@@ -17,8 +17,9 @@ fn convolution(numbers: Numbers, tamper: impl FnOnce(&mut Sides, Value)) -> [Che
         tape.mfm(sums)
     })
     .unwrap();
+    let bench = Bench { device: &Device::CPU.exact(), ..BENCH };
     let mut sides =
-        Sides::new(BENCH, &trial.network, &BENCH.job(2, Objective::GivenGradient), numbers).unwrap();
+        Sides::new(bench, &trial.network, &BENCH.job(2, Objective::GivenGradient), numbers).unwrap();
     tamper(&mut sides, trial.network.values().next().unwrap());
     sides.start(&trial.samples, 0).unwrap();
     sides.compare(&trial.samples).unwrap().map(|finding| finding.into_check(String::new()))
@@ -43,6 +44,23 @@ fn a_slightly_wrong_gradient_fails() {
         sides.reference.output_gradient.as_mut().unwrap()[[0, 0, 0, 0]] *= 1.0001;
     });
     assert!(forward.passed() && !backward.passed());
+}
+
+#[test]
+fn winograds_bounds_are_met_and_would_not_hide_a_wrong_term() {
+    let variants = Device::CPU.variants(Precision::F32);
+    let (_, device) = variants.iter().find(|(_, device)| !device.is_exact()).unwrap();
+    for stride in [1, 2] {
+        let trial = Trial::new(2, |tape| {
+            let input = tape.variable(Shape::new(9, 9, 16));
+            tape.conv(input, Layer::new("layer", 16), Window::centred(3, stride))
+        });
+        let findings = trial.unwrap().run(Bench { device, ..BENCH }, Numbers::Reals).unwrap();
+        // A term is about 0.1 going forward, and 1 going back.
+        for check in findings.map(|finding| finding.into_check(String::new())) {
+            assert!(check.passed() && check.error > 0.0 && check.bound < 1e-3, "{check:?}");
+        }
+    }
 }
 
 #[test]

@@ -11,7 +11,7 @@ use super::inputs::{Inputs, Numbers, as_tensor, operands};
 use super::rounding::Rounding;
 use super::{Bench, Suite};
 use crate::backend::reference::{Pass, Reference, Tensor, flat};
-use crate::backend::{Choices, Inferred, Session};
+use crate::backend::{Choices, Inferred, Magnitudes, Session};
 use crate::tape::{ImageSet, Job, Network, Objective, Op, Phase, Sample, Tape, Value};
 
 pub struct Trial {
@@ -53,7 +53,8 @@ impl Trial {
     }
 
     pub fn exact(&self, bench: Bench) -> Result<[Finding; 1]> {
-        let [forward, backward] = self.run(bench, Numbers::Integers)?;
+        let [forward, backward] =
+            self.run(Bench { device: &bench.device.exact(), ..bench }, Numbers::Integers)?;
         Ok([forward.merge(backward)])
     }
 
@@ -71,6 +72,7 @@ pub struct Sides {
     pub reference: Reference,
     pub inputs: Inputs,
     numbers: Numbers,
+    winograd: HashMap<Value, [Magnitudes; 2]>,
 }
 
 impl Sides {
@@ -80,7 +82,8 @@ impl Sides {
         let images = inputs.images(job.images.map_or(0, |set| set.count * set.stored.elements()));
         let session = Session::new(bench.device, network, job, &weights, &images)?;
         let reference = Reference::new(network, job, &weights, &images);
-        let mut sides = Self { session, reference, inputs, numbers };
+        let winograd = bench.device.winograd(session.plan());
+        let mut sides = Self { session, reference, inputs, numbers, winograd };
         for variable in network.values().filter(|&value| network.op(value) == Op::Variable) {
             // Channels differ in mean and size, as real activations do.
             let (mean, scale) = (|c| (c % 5) as f64 / 2.0 - 1.0, |c| 0.5 + (c % 3) as f64 / 2.0);
@@ -116,10 +119,11 @@ impl Sides {
 
     /// Runs the queued batch forward, backward and through inference. Inference counts as forward.
     pub fn compare(&mut self, samples: &[Sample]) -> Result<[Finding; 2]> {
-        let Self { session, reference, numbers, .. } = self;
+        let Self { session, reference, numbers, winograd, .. } = self;
         let (network, job) = (&reference.network, &reference.job);
         let noise_sigma = job.images.map_or(0.0, |set| set.noise_sigma);
-        let rounding = |weights: &[Vec<f64>]| Rounding::new(*numbers, job.precision, noise_sigma, weights);
+        let rounding =
+            |weights: &[Vec<f64>]| Rounding::new(*numbers, job.precision, noise_sigma, weights, winograd);
 
         let working = operands(network, job.precision, &session.working_weights()?);
         session.run(Phase::Forward)?;
@@ -144,12 +148,12 @@ impl Sides {
 /// The reference on its way through one pass.
 struct Walk<'a> {
     pass: Pass<'a>,
-    rounding: Rounding,
+    rounding: Rounding<'a>,
     finding: Finding,
 }
 
 impl<'a> Walk<'a> {
-    fn new(pass: Pass<'a>, rounding: Rounding) -> Self {
+    fn new(pass: Pass<'a>, rounding: Rounding<'a>) -> Self {
         Self { pass, rounding, finding: Finding::default() }
     }
 

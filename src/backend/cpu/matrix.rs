@@ -1,141 +1,234 @@
-//! Matrix products, and the tiles of a result that tasks work on.
+//! Products of small matrices, read where they lie.
+//!
+//! A matrix is `[group][row][lane]`, where a group is [`LANES`] columns. Filters, patches and Winograd's
+//! transforms all have that form already, so nothing is packed.
 
-use std::ops::Range;
+use pulp::Simd;
 
-use ndarray::{ArrayView2, ArrayViewMut2, Axis};
+use super::registers::scaled_sum;
+use super::vector::{LANES, Lanes, prefetch, vectorised};
 
-/// The first rows of `values`, as a matrix.
-pub fn matrix<T>(values: &[T], rows: usize, columns: usize) -> ArrayView2<'_, T> {
-    ArrayView2::from_shape((rows, columns), &values[..rows * columns]).expect("the length is exact")
+#[derive(Clone, Copy)]
+pub struct Matrix<T> {
+    pub values: T,
+    /// From one group to the next.
+    pub pitch: usize,
 }
 
-pub fn matrix_mut<T>(values: &mut [T], rows: usize, columns: usize) -> ArrayViewMut2<'_, T> {
-    ArrayViewMut2::from_shape((rows, columns), &mut values[..rows * columns]).expect("the length is exact")
-}
+impl<T: AsRef<[f32]>> Matrix<T> {
+    #[inline(always)]
+    pub fn new(values: T, pitch: usize) -> Self {
+        Self { values, pitch }
+    }
 
-#[inline(always)]
-pub fn row_mut<'a, T>(matrix: &'a mut ArrayViewMut2<T>, row: usize) -> &'a mut [T] {
-    matrix.row_mut(row).into_slice().expect("rows are contiguous")
-}
-
-/// Stops `gemm` copying the right operand, where that does not pay: our tiles are in cache already, and with
-/// AVX-512 it reads four whole cache lines of each row. The setting is the process's, and changes no result.
-pub fn tune() {
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx512f") {
-        gemm::set_lhs_packing_threshold_single_thread(usize::MAX);
+    #[inline(always)]
+    fn holds(&self, rows: usize, columns: usize) -> bool {
+        (columns.div_ceil(LANES) - 1) * self.pitch + rows * LANES <= self.values.as_ref().len()
     }
 }
 
-/// Sets `product` to left · right, or adds that to it, on this thread. It is fastest where the rows of
-/// `right` are contiguous.
-pub fn multiply(mut product: ArrayViewMut2<f32>, add: bool, left: ArrayView2<f32>, right: ArrayView2<f32>) {
-    let (rows, columns) = product.dim();
-    assert!(left.nrows() == rows && right.ncols() == columns && left.ncols() == right.nrows());
-    let strides = |of: &[isize]| (of[0], of[1]);
-    let [p, l, r] = [product.strides(), left.strides(), right.strides()].map(strides);
-    // SAFETY: each pointer comes with its own view's strides, and the sizes agree. `product` is exclusive.
-    unsafe {
-        gemm::gemm(
-            rows,
-            columns,
-            left.ncols(),
-            product.as_mut_ptr(),
-            p.1,
-            p.0,
+/// What is to be fetched into the cache beside the arithmetic: evenly spaced runs of cache lines.
+pub struct Ahead {
+    start: *const f32,
+    /// In lines, as is `taken`.
+    run: usize,
+    taken: usize,
+    pitch: usize,
+    runs: usize,
+}
+
+impl Ahead {
+    pub fn nothing() -> Self {
+        Self::new(&[], 0, 0, 0, 0)
+    }
+
+    /// The runs start at `offset`, and may pass the end of `values`.
+    pub fn new(values: &[f32], offset: usize, len: usize, pitch: usize, runs: usize) -> Self {
+        Self { start: values.as_ptr().wrapping_add(offset), run: len / LANES, taken: 0, pitch, runs }
+    }
+
+    #[inline(always)]
+    fn take(&mut self, lines: usize) -> Option<*const f32> {
+        let next = (self.runs > 0).then_some(self.start.wrapping_add(self.taken * LANES))?;
+        self.taken += lines;
+        if self.taken >= self.run {
+            (self.start, self.taken, self.runs) = (self.start.wrapping_add(self.pitch), 0, self.runs - 1);
+        }
+        Some(next)
+    }
+}
+
+/// left · right, of `rows` × `depth` and `depth` × `columns`. Each element is summed in the order of depth.
+#[derive(Clone, Copy)]
+pub struct Product<'a> {
+    pub rows: usize,
+    pub depth: usize,
+    /// Whole groups.
+    pub columns: usize,
+    pub left: Matrix<&'a [f32]>,
+    /// Whether `left` holds the transpose.
+    pub transposed: bool,
+    pub right: Matrix<&'a [f32]>,
+}
+
+impl Product<'_> {
+    /// Sets `result` to the product, or adds the product to it.
+    pub fn write(&self, result: Matrix<&mut [f32]>, add: bool, ahead: &mut Ahead) {
+        let Self { rows, depth, columns, left, transposed, right } = *self;
+        assert!(rows > 0 && depth > 0 && columns > 0 && columns.is_multiple_of(LANES));
+        assert!(if transposed { left.holds(depth, rows) } else { left.holds(rows, depth) });
+        assert!(right.holds(depth, columns) && result.holds(rows, columns));
+        let whole = Block {
+            left: left.values.as_ptr(),
+            right: right.values.as_ptr(),
+            result: result.values.as_mut_ptr(),
+            pitches: [left.pitch, right.pitch, result.pitch],
+            depth,
             add,
-            left.as_ptr(),
-            l.1,
-            l.0,
-            right.as_ptr(),
-            r.1,
-            r.0,
-            1.0,
-            1.0,
-            false,
-            false,
-            false,
-            gemm::Parallelism::None,
-        );
+        };
+        vectorised!(|simd| {
+            // SAFETY: each matrix holds its part of the product, and the result is borrowed exclusively.
+            unsafe {
+                if transposed {
+                    for (group, row) in (0..rows).step_by(LANES).enumerate() {
+                        let (left, result) =
+                            (whole.left.add(group * left.pitch), whole.result.add(row * LANES));
+                        let block = Block { left, result, ..whole };
+                        block.cover::<_, true>(simd, LANES.min(rows - row), columns / LANES, ahead);
+                    }
+                } else {
+                    whole.cover::<_, false>(simd, rows, columns / LANES, ahead);
+                }
+            }
+        });
     }
 }
 
-/// A length cut into nearly equal parts, each a whole number of units.
-#[derive(Clone, Copy, Debug)]
-pub struct Cut {
-    len: usize,
-    unit: usize,
-    pub parts: usize,
+/// The first elements of a part of a product.
+#[derive(Clone, Copy)]
+struct Block {
+    left: *const f32,
+    right: *const f32,
+    result: *mut f32,
+    pitches: [usize; 3],
+    depth: usize,
+    add: bool,
 }
 
-impl Cut {
-    /// The fewest parts of at most `longest`, or of one unit if that is longer.
-    pub fn new(len: usize, unit: usize, longest: usize) -> Self {
-        Self { len, unit, parts: len.div_ceil(unit).div_ceil((longest / unit).max(1)) }
-    }
+/// How many [`Lanes`] of sums stay in registers. The other quarter holds the operands.
+const fn room<S: Simd>() -> usize {
+    let groups = S::REGISTER_COUNT * 3 / 4 * S::F32_LANES / LANES;
+    if groups < 2 { 2 } else { groups }
+}
 
-    pub fn part(self, index: usize) -> Range<usize> {
-        let start =
-            |index: usize| (index * self.len.div_ceil(self.unit) / self.parts * self.unit).min(self.len);
-        start(index)..start(index + 1)
-    }
-
-    pub fn iter(self) -> impl Iterator<Item = Range<usize>> {
-        (0..self.parts).map(move |index| self.part(index))
-    }
-
-    pub fn longest(self) -> usize {
-        (self.len.div_ceil(self.unit).div_ceil(self.parts) * self.unit).min(self.len)
+/// The length of the next of the fewest nearly equal parts, without a division.
+#[inline(always)]
+const fn next_part(left: usize, longest: usize) -> usize {
+    match left {
+        _ if left <= longest => left,
+        _ if left <= 2 * longest => left.div_ceil(2),
+        _ if left <= 3 * longest => left.div_ceil(3),
+        _ => longest,
     }
 }
 
-/// A rectangle of a result, with the same share of the result's winners.
-pub struct Tile<'a> {
-    pub values: ArrayViewMut2<'a, f32>,
-    /// Has no columns where no winners are kept.
-    pub winners: ArrayViewMut2<'a, u8>,
-    /// The parts of each axis that it covers.
-    parts: [Range<usize>; 2],
-}
-
-impl<'a> Tile<'a> {
-    /// Calls `task` in parallel on each tile that `cuts` make of a matrix, with its rows and columns.
-    pub fn for_each(
-        values: &'a mut [f32],
-        winners: &'a mut [u8],
-        cuts: [Cut; 2],
-        task: impl Fn(Tile, Range<usize>, Range<usize>) + Sync,
+impl Block {
+    /// # Safety
+    /// The three matrices must reach over so many rows and groups.
+    #[inline(always)]
+    unsafe fn cover<S: Simd, const TRANSPOSED: bool>(
+        self,
+        simd: S,
+        rows: usize,
+        groups: usize,
+        ahead: &mut Ahead,
     ) {
-        let rows = cuts[0].len;
-        let winner_columns = winners.len() / rows;
-        let whole = Self {
-            values: matrix_mut(values, rows, cuts[1].len),
-            winners: matrix_mut(winners, rows, winner_columns),
-            parts: cuts.map(|cut| 0..cut.parts),
-        };
-        whole.divide(&cuts, &task);
+        let mut group = 0;
+        while group < groups {
+            let wide = next_part(groups - group, (room::<S>() / 6).max(1));
+            let tallest = if wide == 4 { 6 } else { room::<S>().min(8) };
+            let mut row = 0;
+            while row < rows {
+                let tall = next_part(rows - row, tallest);
+                let block = Self {
+                    left: self.left.wrapping_add(if TRANSPOSED { row } else { row * LANES }),
+                    right: self.right.wrapping_add(group * self.pitches[1]),
+                    result: self.result.wrapping_add(group * self.pitches[2] + row * LANES),
+                    ..self
+                };
+                let ahead = [ahead.take(self.depth), if wide > 2 { ahead.take(self.depth) } else { None }];
+                macro_rules! sizes {
+                    ($($tall:literal)*) => {
+                        match tall {
+                            $($tall => sizes!($tall; 1 2 3 4),)*
+                            _ => unreachable!(),
+                        }
+                    };
+                    ($tall:literal; $($wide:literal)*) => {
+                        match wide {
+                            // SAFETY: the block lies inside what the caller vouches for.
+                            $($wide if const { $tall * $wide <= room::<S>() && ($wide == 1 || 6 * $wide <= room::<S>()) } => unsafe {
+                                block.multiply::<S, $tall, $wide, TRANSPOSED>(simd, ahead)
+                            },)*
+                            _ => unreachable!(),
+                        }
+                    };
+                }
+                sizes!(1 2 3 4 5 6 7 8);
+                row += tall;
+            }
+            group += wide;
+        }
     }
 
-    pub fn column_part(&self) -> usize {
-        self.parts[1].start
-    }
-
-    fn divide(self, cuts: &[Cut; 2], task: &(impl Fn(Tile, Range<usize>, Range<usize>) + Sync)) {
-        // Columns first, so that a thread stays with one block of the filters.
-        let Some(axis) = self.parts.iter().rposition(|parts| parts.len() > 1) else {
-            let [rows, columns] = [0, 1].map(|axis| cuts[axis].part(self.parts[axis].start));
-            return task(self, rows, columns);
-        };
-        let (mut first, mut second) = (self.parts.clone(), self.parts);
-        let middle = first[axis].start.midpoint(first[axis].end);
-        (first[axis].end, second[axis].start) = (middle, middle);
-        let at = cuts[axis].part(middle).start - cuts[axis].part(first[axis].start).start;
-        let winners_at = at * self.winners.len_of(Axis(axis)) / self.values.len_of(Axis(axis));
-        let values = self.values.split_at(Axis(axis), at);
-        let winners = self.winners.split_at(Axis(axis), winners_at);
-        rayon::join(
-            || Tile { values: values.0, winners: winners.0, parts: first }.divide(cuts, task),
-            || Tile { values: values.1, winners: winners.1, parts: second }.divide(cuts, task),
-        );
+    /// # Safety
+    /// The three matrices must reach over so many rows and groups.
+    #[inline(always)]
+    unsafe fn multiply<S: Simd, const ROWS: usize, const GROUPS: usize, const TRANSPOSED: bool>(
+        self,
+        simd: S,
+        ahead: [Option<*const f32>; 2],
+    ) {
+        let [left_pitch, right_pitch, result_pitch] = self.pitches;
+        let (run, by_depth, by_row) = if TRANSPOSED { (self.depth, LANES, 1) } else { (LANES, 1, LANES) };
+        let (mut left, mut right, mut remaining) = (self.left, self.right, self.depth);
+        let mut ahead = [ahead[0].unwrap_or(right), ahead[1].unwrap_or(right)];
+        let mut sums = [[[0.0; LANES]; GROUPS]; ROWS];
+        while remaining > 0 {
+            let steps = remaining.min(run);
+            for step in 0..steps {
+                prefetch(ahead[0]);
+                if GROUPS > 2 {
+                    prefetch(ahead[1]);
+                }
+                let mut factors = [[0.0; LANES]; GROUPS];
+                for (group, factors) in factors.iter_mut().enumerate() {
+                    // SAFETY: this row of `right` is within the depth.
+                    *factors = unsafe { right.add(group * right_pitch).cast::<Lanes>().read() };
+                }
+                for (row, sums) in sums.iter_mut().enumerate() {
+                    // SAFETY: this column of `left` is within the depth.
+                    let factor = unsafe { left.add(step * by_depth + row * by_row).read() };
+                    for group in 0..GROUPS {
+                        sums[group] = scaled_sum(simd, factor, factors[group], sums[group]);
+                    }
+                }
+                (right, ahead) =
+                    (right.wrapping_add(LANES), [ahead[0].wrapping_add(LANES), ahead[1].wrapping_add(LANES)]);
+            }
+            (left, remaining) = (left.wrapping_add(left_pitch), remaining - steps);
+        }
+        #[expect(clippy::needless_range_loop, reason = "the sums stay in registers under constant indices")]
+        for group in 0..GROUPS {
+            // SAFETY: these rows of the group are the block's own.
+            let result = unsafe { &mut *self.result.add(group * result_pitch).cast::<[Lanes; ROWS]>() };
+            for row in 0..ROWS {
+                result[row] = if self.add {
+                    scaled_sum(simd, 1.0, result[row], sums[row][group])
+                } else {
+                    sums[row][group]
+                };
+            }
+        }
     }
 }

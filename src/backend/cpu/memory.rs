@@ -7,11 +7,11 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use bytemuck::Pod;
 use indicatif::HumanBytes;
+use memmap2::{MmapMut, MmapRaw};
 use sysinfo::System;
 
 use crate::tape::{Buffer, Job, LossTerms, Plan, Sample, StepRates, StepState};
 
-const CACHE_LINE: usize = 64;
 /// More than any instruction borrows.
 const MAX_LOANS: usize = 16;
 
@@ -32,17 +32,16 @@ pub fn within_host<T>(bytes: usize, allocate: impl FnOnce() -> Option<T>) -> Res
     })
 }
 
-/// Floats that start on a cache line, so that no vector straddles two.
-pub struct Aligned {
-    floats: Vec<f32>,
-    used: Range<usize>,
-}
+/// Floats that start on a page, so that no vector straddles two cache lines.
+pub struct Aligned(MmapMut);
 
 impl Aligned {
     pub fn zeroed(len: usize) -> Option<Self> {
-        let floats: Vec<f32> = bytemuck::try_zeroed_vec(len + CACHE_LINE / size_of::<f32>()).ok()?;
-        let start = floats.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<f32>();
-        Some(Self { floats, used: start..start + len })
+        let pages = MmapMut::map_anon(len * size_of::<f32>()).ok()?;
+        // A pass strides over more small pages than the processor can remember. Refusal only costs speed.
+        #[cfg(target_os = "linux")]
+        let _ = pages.advise(memmap2::Advice::HugePage);
+        Some(Self(pages))
     }
 }
 
@@ -50,24 +49,34 @@ impl Deref for Aligned {
     type Target = [f32];
 
     fn deref(&self) -> &[f32] {
-        &self.floats[self.used.clone()]
+        bytemuck::cast_slice(&self.0)
     }
 }
 
 impl DerefMut for Aligned {
     fn deref_mut(&mut self) -> &mut [f32] {
-        &mut self.floats[self.used.clone()]
+        bytemuck::cast_slice_mut(&mut self.0)
     }
 }
 
 pub struct Memory {
     plan: Arc<Plan>,
-    allocations: Vec<Aligned>,
+    allocations: Vec<MmapRaw>,
+}
+
+/// How far into its pages an allocation starts. The optimizer reads several in step, and at equal offsets
+/// they would compete for one set of each cache.
+fn stagger(allocation: usize) -> usize {
+    allocation % 16 * (4096 + 3 * 64)
 }
 
 impl Memory {
     pub fn new(plan: Arc<Plan>) -> Option<Self> {
-        let allocations = plan.allocations().iter().map(|it| Aligned::zeroed(it.bytes.div_ceil(4)));
+        let allocations = plan
+            .allocations()
+            .iter()
+            .enumerate()
+            .map(|(index, it)| Some(Aligned::zeroed((stagger(index) + it.bytes).div_ceil(4))?.0.into()));
         Some(Self { allocations: allocations.collect::<Option<_>>()?, plan })
     }
 
@@ -84,7 +93,7 @@ struct Loan {
 }
 
 struct Loans<'a> {
-    allocations: &'a mut [Aligned],
+    allocations: &'a mut [MmapRaw],
     made: [Loan; MAX_LOANS],
     count: usize,
 }
@@ -110,10 +119,9 @@ impl Frame<'_> {
     fn lend(&self, buffer: Buffer, exclusive: bool) -> *mut [u8] {
         let place = self.plan.place(buffer);
         let Loans { allocations, made, count } = &mut *self.loans.borrow_mut();
-        let Aligned { floats, used } = &mut allocations[place.allocation];
-        assert!(place.offset + buffer.bytes() <= used.len() * size_of::<f32>(), "{buffer:?} is misplaced");
-        // `Vec::as_mut_ptr` makes no reference to the elements, so earlier loans stay valid.
-        let start = floats.as_mut_ptr().wrapping_add(used.start).cast::<u8>().wrapping_add(place.offset);
+        let (allocation, offset) = (&allocations[place.allocation], stagger(place.allocation) + place.offset);
+        assert!(offset + buffer.bytes() <= allocation.len(), "{buffer:?} is misplaced");
+        let start = allocation.as_mut_ptr().wrapping_add(offset);
         let addresses = start.addr()..start.addr() + buffer.bytes();
         for other in made[..*count].iter().filter(|other| exclusive || other.exclusive) {
             assert!(
@@ -151,7 +159,7 @@ impl Frame<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::tape::{Objective, Optimizer, OptimizerKind, Placement, Precision, Shape, Tape};
+    use crate::tape::{Objective, Optimizer, OptimizerKind, Placement, Precision, Shape, Tape, Target};
 
     #[test]
     #[should_panic(expected = "overlaps another buffer")]
@@ -168,7 +176,7 @@ mod tests {
             seed: 0,
             placement: Placement::Arena,
         };
-        let plan = Plan::new(&tape.finish(output, output).unwrap(), &job).unwrap();
+        let plan = Plan::new(&tape.finish(output, output).unwrap(), &job, Target::Cpu).unwrap();
         let buffer = plan.tensors[&input].buffer;
         let mut memory = Memory::new(Arc::new(plan)).unwrap();
         let frame = memory.frame();

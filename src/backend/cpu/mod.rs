@@ -1,7 +1,6 @@
 //! Executes a plan on the CPU, in f32.
 //!
-//! Work is cut into tasks by the shapes alone, and partial sums are added in a fixed order, so the number
-//! of threads never changes a result.
+//! The order of every sum depends on the shapes alone, so the number of threads never changes a result.
 
 mod augment;
 mod conv;
@@ -10,9 +9,10 @@ mod matrix;
 mod memory;
 mod norm;
 mod optimizer;
-mod patches;
+mod parallel;
 mod pointwise;
 mod pool;
+mod registers;
 mod scratch;
 mod vector;
 
@@ -24,17 +24,12 @@ use anyhow::{Result, ensure};
 use super::Executor;
 use crate::tape::instruction::Instruction;
 use crate::tape::{Buffer, FEED_SLOTS, Phase, Plan, StepState};
+pub use conv::{Algorithm, Magnitudes};
 use memory::{Frame, Memory};
 use scratch::{Needs, Scratch};
 
 /// The elements in one task of a pass that is bound by memory.
 const TASK_ELEMENTS: usize = 16 * 1024;
-
-/// Whether a later candidate takes a maximum from an earlier one. It loses a tie, and NaN always wins.
-#[inline(always)]
-fn beats(later: f32, earlier: f32) -> bool {
-    (later > earlier) | later.is_nan()
-}
 
 /// Makes the first failure stick.
 fn fail(state: &mut StepState) {
@@ -48,22 +43,25 @@ pub struct CpuExecutor {
     memory: Memory,
     scratch: Scratch,
     scratch_bytes: usize,
+    setting: conv::Setting,
 }
 
 impl CpuExecutor {
-    pub fn new(plan: Arc<Plan>) -> Result<Self> {
-        matrix::tune();
-        let each = plan.instructions().iter().map(|instruction| needs(instruction, plan.job.batch));
+    /// Convolutions take the algorithm that is `held` wherever it applies, and otherwise the cheapest.
+    pub fn new(plan: Arc<Plan>, held: Option<Algorithm>) -> Result<Self> {
+        vector::check_cap()?;
+        let setting = conv::Setting { batch: plan.job.batch, threads: rayon::current_num_threads(), held };
+        let each = plan.instructions().iter().map(|instruction| needs(instruction, setting));
         let needs = each.fold(Needs::default(), Needs::max);
         let scratch_bytes = needs.bytes();
         let bytes = scratch_bytes + plan.allocations().iter().map(|it| it.bytes).sum::<usize>();
         let (memory, scratch) =
             memory::within_host(bytes, || Some((Memory::new(Arc::clone(&plan))?, Scratch::new(needs)?)))?;
-        Ok(Self { plan, memory, scratch, scratch_bytes })
+        Ok(Self { plan, memory, scratch, scratch_bytes, setting })
     }
 
     fn run_reporting(&mut self, phase: Phase, mut after_each: impl FnMut() + Send) -> Result<()> {
-        let Self { plan, memory, scratch, .. } = self;
+        let Self { plan, memory, scratch, setting, .. } = self;
         ensure!(
             (memory.frame().state().slot as usize) < FEED_SLOTS || matches!(phase, Phase::Settle),
             "at most {FEED_SLOTS} steps follow one queue"
@@ -71,7 +69,7 @@ impl CpuExecutor {
         // Entering the pool once spares each instruction a sleep and a wake-up.
         rayon::scope(|_| {
             for instruction in &plan.instructions()[plan.span(phase)] {
-                execute(instruction, &memory.frame(), scratch);
+                execute(instruction, &memory.frame(), scratch, *setting);
                 after_each();
             }
         });
@@ -113,24 +111,24 @@ impl Executor for CpuExecutor {
     }
 }
 
-fn needs(instruction: &Instruction, batch: usize) -> Needs {
+fn needs(instruction: &Instruction, setting: conv::Setting) -> Needs {
     match instruction {
-        Instruction::Conv(it) => conv::forward::needs(&it.shape, batch),
-        Instruction::ConvDataGradient(it) => conv::data_gradient::needs(&it.shape, batch),
-        Instruction::ConvWeightGradient(it) => conv::weight_gradient::needs(&it.shape, batch),
+        Instruction::Conv(it) => conv::forward_needs(&it.shape, setting),
+        Instruction::ConvDataGradient(it) => conv::data_gradient_needs(&it.shape, setting),
+        Instruction::ConvWeightGradient(it) => conv::weight_gradient_needs(&it.shape, setting),
         Instruction::Norm(it) => norm::needs(it.input),
         Instruction::NormGradient(it) => norm::needs(it.input),
-        Instruction::Losses(it) => loss::needs(it, batch),
+        Instruction::Losses(it) => loss::needs(it, setting.batch),
         _ => Needs::default(),
     }
 }
 
-fn execute(instruction: &Instruction, frame: &Frame, scratch: &mut Scratch) {
+fn execute(instruction: &Instruction, frame: &Frame, scratch: &mut Scratch, setting: conv::Setting) {
     match instruction {
         Instruction::Gather(it) => augment::gather(it, frame),
-        Instruction::Conv(it) => conv::forward::run(it, frame, scratch),
-        Instruction::ConvDataGradient(it) => conv::data_gradient::run(it, frame, scratch),
-        Instruction::ConvWeightGradient(it) => conv::weight_gradient::run(it, frame, scratch),
+        Instruction::Conv(it) => conv::forward(it, frame, scratch, setting),
+        Instruction::ConvDataGradient(it) => conv::data_gradient(it, frame, scratch, setting),
+        Instruction::ConvWeightGradient(it) => conv::weight_gradient(it, frame, scratch, setting),
         Instruction::Norm(it) => norm::forward(it, frame, scratch),
         Instruction::NormGradient(it) => norm::gradient(it, frame, scratch),
         Instruction::MaxPool(it) => pool::max(it, frame),

@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::matrix::{Cut, Tile, row_mut};
 use super::memory::Frame;
+use super::norm::Affine;
+use super::parallel::with_optional;
 use super::vector::{Lanes, groups, lanewise, load, store, vectorised};
-use super::{TASK_ELEMENTS, beats};
-use crate::tape::Window;
 use crate::tape::instruction::{AveragePool, MaxPool};
+use crate::tape::{Shape, Window};
 
 /// Along one axis, the taps of the window at `position` that lie on a map of that `side`.
 #[inline(always)]
@@ -18,31 +18,52 @@ fn taps_inside(window: Window, position: usize, side: usize) -> Range<usize> {
     window.padding.saturating_sub(start)..window.size.min(side + window.padding - start)
 }
 
+/// Along one axis, the windows that cover a `position` of the map, of so many.
+#[inline(always)]
+fn covering(window: Window, position: usize, windows: usize) -> Range<usize> {
+    let padded = position + window.padding;
+    (padded + 1).saturating_sub(window.size).div_ceil(window.stride)..windows.min(padded / window.stride + 1)
+}
+
 pub fn max(it: &MaxPool, frame: &Frame) {
     let (large, small, window) = (it.large.shape, it.small.shape, it.window);
     let (input, channels) = (frame.read::<f32>(it.large.buffer), small.channels);
-    let line = small.width * small.channels;
-    let cuts = [Cut::new(it.small.buffer.len / line, 1, TASK_ELEMENTS / line), Cut::new(line, line, line)];
+    let affine = it.normed.map(|it| Affine::new(it, frame));
     let winners = it.winners.map(|winners| frame.write(winners)).unwrap_or_default();
-    Tile::for_each(frame.write(it.small.buffer), winners, cuts, |mut tile, rows, _| {
-        vectorised!({
-            for (index, row) in rows.enumerate() {
+    with_optional(
+        frame.write(it.small.buffer),
+        winners,
+        small.width * channels,
+        |row, output: &mut [f32], winners| {
+            vectorised!({
+                let (input, window, channels, line) = (input, window, channels, large.width * channels);
                 let (image, y) = (row / small.height, row % small.height);
-                let output = row_mut(&mut tile.values, index);
-                let winners = row_mut(&mut tile.winners, index);
                 let down = taps_inside(window, y, large.height);
+                let top = (image * large.height + y * window.stride + down.start - window.padding) * line;
                 for x in 0..small.width {
                     let across = taps_inside(window, x, large.width);
+                    let first = top + (x * window.stride + across.start - window.padding) * channels;
                     for at in groups(channels) {
+                        let affine = affine.as_ref().map(
+                            #[inline(always)]
+                            |affine| affine.group(at),
+                        );
                         let mut best: Lanes = [f32::NEG_INFINITY; _];
                         let mut taps: Lanes<u32> = [(down.start * window.size + across.start) as u32; _];
                         for tap_y in down.clone() {
-                            let source_y = image * large.height + y * window.stride + tap_y - window.padding;
+                            let mut start = first + (tap_y - down.start) * line + at;
                             for tap_x in across.clone() {
-                                let pixel =
-                                    source_y * large.width + x * window.stride + tap_x - window.padding;
-                                let tap = (tap_y * window.size + tap_x) as u32;
-                                challenge(&mut best, &mut taps, load(input, pixel * channels + at), tap);
+                                let mut candidate = load(input, start);
+                                if let Some(affine) = affine {
+                                    candidate = affine.rectified(candidate);
+                                }
+                                challenge(
+                                    &mut best,
+                                    &mut taps,
+                                    candidate,
+                                    (tap_y * window.size + tap_x) as u32,
+                                );
+                                start += channels;
                             }
                         }
                         store(output, x * channels + at, best);
@@ -51,45 +72,51 @@ pub fn max(it: &MaxPool, frame: &Frame) {
                         }
                     }
                 }
-            }
-        });
-    });
+            });
+        },
+    );
 }
 
+/// A later candidate loses a tie, and NaN always wins.
 #[inline(always)]
 fn challenge(best: &mut Lanes, taps: &mut Lanes<u32>, candidate: Lanes, tap: u32) {
-    let wins = lanewise(|lane| beats(candidate[lane], best[lane]));
+    let wins = lanewise(|lane| (candidate[lane] > best[lane]) | candidate[lane].is_nan());
     *best = lanewise(|lane| if wins[lane] { candidate[lane] } else { best[lane] });
     *taps = lanewise(|lane| if wins[lane] { tap } else { taps[lane] });
 }
 
-/// Each row of the large map collects from the windows that cover it, so no two tasks write one element.
+/// Each pixel of the large map collects from the windows that cover it, so it is written once.
 pub fn max_gradient(it: &MaxPool, frame: &Frame) {
     let (large, small, window) = (it.large.shape, it.small.shape, it.window);
-    let channels = small.channels;
     let gradient = frame.read::<f32>(it.small.buffer);
     let winners = frame.read::<u8>(it.winners.expect("a training pass keeps the winners"));
-    let rows = frame.write::<f32>(it.large.buffer).par_chunks_mut(large.width * channels);
+    let rows = frame.write::<f32>(it.large.buffer).par_chunks_mut(large.width * small.channels);
     rows.enumerate().for_each(|(row, result)| {
-        let (image, padded_y) = (row / large.height, row % large.height + window.padding);
-        let first = (padded_y + 1).saturating_sub(window.size).div_ceil(window.stride);
-        result.fill(0.0);
         vectorised!({
-            for y in first..small.height.min(padded_y / window.stride + 1) {
-                for x in 0..small.width {
-                    let start = ((image * small.height + y) * small.width + x) * channels;
-                    let (gradient, winners) = (&gradient[start..][..channels], &winners[start..][..channels]);
-                    for tap_x in taps_inside(window, x, large.width) {
-                        let tap = ((padded_y - y * window.stride) * window.size + tap_x) as u8;
-                        let result = &mut result[(x * window.stride + tap_x - window.padding) * channels..];
-                        for at in groups(channels) {
-                            let (sum, gradient): (Lanes, Lanes) = (load(result, at), load(gradient, at));
-                            let winners: Lanes<u8> = load(winners, at);
-                            let own =
-                                lanewise(|lane| if winners[lane] == tap { gradient[lane] } else { 0.0 });
-                            store(result, at, lanewise(|lane| sum[lane] + own[lane]));
+            let (gradient, winners, window, Shape { height, width, channels }) =
+                (gradient, winners, window, small);
+            let (image, y) = (row / large.height, row % large.height);
+            let down = covering(window, y, height);
+            for (x, result) in result.chunks_exact_mut(channels).enumerate() {
+                let across = covering(window, x, width);
+                for at in groups(channels) {
+                    let mut sum: Lanes = [0.0; _];
+                    for window_y in down.clone() {
+                        for window_x in across.clone() {
+                            let start = ((image * height + window_y) * width + window_x) * channels + at;
+                            let [tap_y, tap_x] = [
+                                y + window.padding - window_y * window.stride,
+                                x + window.padding - window_x * window.stride,
+                            ];
+                            let (gradient, winners): (Lanes, Lanes<u8>) =
+                                (load(gradient, start), load(winners, start));
+                            let tap = (tap_y * window.size + tap_x) as u8;
+                            sum = lanewise(|lane| {
+                                sum[lane] + if winners[lane] == tap { gradient[lane] } else { 0.0 }
+                            });
                         }
                     }
+                    store(result, at, sum);
                 }
             }
         });

@@ -1,6 +1,9 @@
 //! Loops that compile to vector instructions, chosen when the program runs.
 
-use std::hint::black_box;
+use std::sync::LazyLock;
+
+use anyhow::{Result, ensure};
+use pulp::{Arch, Simd};
 
 use crate::tape::CHANNEL_MULTIPLE;
 
@@ -9,34 +12,104 @@ pub const LANES: usize = CHANNEL_MULTIPLE;
 /// A pixel is a whole number of these, and each fills whole vector registers.
 pub type Lanes<T = f32> = [T; LANES];
 
+const CAP: &str = "FACEKILN_VECTORS";
+
+/// The widest vectors that this CPU has and the environment allows.
+pub static ARCH: LazyLock<Arch> = LazyLock::new(|| match std::env::var(CAP).as_deref() {
+    #[cfg(target_arch = "x86_64")]
+    Ok("avx2") => pulp::x86::V3::try_new().map_or(Arch::Scalar, Arch::V3),
+    Ok("none") => Arch::Scalar,
+    _ => Arch::new(),
+});
+
+pub fn check_cap() -> Result<()> {
+    let cap = std::env::var_os(CAP).unwrap_or_default();
+    ensure!(["", "avx2", "none"].iter().any(|&known| cap == known), "{CAP} is avx2 or none, not {cap:?}");
+    Ok(())
+}
+
 /// Compiles the block once for each width of vector, and runs the widest that this CPU has. That reaches
-/// only into functions that are inlined.
+/// only into functions that are inlined. With `|simd|` first, the block can name the instructions.
 macro_rules! vectorised {
-    ($body:block) => {
-        $crate::backend::cpu::vector::dispatch(
+    (|$simd:ident| $body:block) => {
+        match *$crate::backend::cpu::vector::ARCH {
+            #[cfg(target_arch = "x86_64")]
+            pulp::Arch::V4($simd) => vectorised!($simd, $body),
+            #[cfg(target_arch = "x86_64")]
+            pulp::Arch::V3($simd) => vectorised!($simd, $body),
+            #[cfg(target_arch = "aarch64")]
+            pulp::Arch::Neon($simd) => vectorised!($simd, $body),
+            _ => {
+                let $simd = pulp::Scalar::new();
+                vectorised!($simd, $body)
+            }
+        }
+    };
+    ($simd:ident, $body:block) => {
+        $crate::backend::cpu::vector::compiled_for(
+            $simd,
             #[inline(always)]
             || $body,
         )
+    };
+    ($body:block) => {
+        vectorised!(|simd| $body)
     };
 }
 pub(super) use vectorised;
 
 /// The bound makes the closure a `FnOnce`. Any other kind is called through a shim that is not inlined.
 #[inline(always)]
-pub fn dispatch<T>(work: impl FnOnce() -> T) -> T {
-    pulp::Arch::new().dispatch(work)
+pub fn compiled_for<T>(simd: impl Simd, work: impl FnOnce() -> T) -> T {
+    simd.vectorize(work)
+}
+
+/// Asks for a cache line. Any address will do.
+#[inline(always)]
+pub fn prefetch(address: *const f32) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and every x86-64 has it.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    let _ = address;
 }
 
 /// Where each [`Lanes`] of `len` elements starts.
 #[inline(always)]
-pub fn groups(len: usize) -> impl Iterator<Item = usize> {
-    // Without the barrier the compiler vectorises across groups, with slow gathers, and not within each.
-    (0..len / LANES).map(|group| group * LANES).inspect(|_| black_box(()))
+pub fn groups(len: usize) -> Groups {
+    Groups { at: 0, len }
+}
+
+pub struct Groups {
+    at: usize,
+    len: usize,
+}
+
+impl Iterator for Groups {
+    type Item = usize;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<usize> {
+        barrier();
+        self.at += LANES;
+        if self.at <= self.len { Some(self.at - LANES) } else { None }
+    }
+}
+
+/// In a loop over groups, keeps the compiler from vectorising across them, with slow gathers.
+#[inline(always)]
+pub fn barrier() {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    // SAFETY: it holds no instruction.
+    unsafe {
+        std::arch::asm!("", options(nomem, nostack, preserves_flags));
+    }
 }
 
 #[inline(always)]
 pub fn load<T: Copy, const N: usize>(values: &[T], start: usize) -> [T; N] {
-    *values[start..].first_chunk().expect("the group lies inside the slice")
+    *values[start..start + N].first_chunk().expect("the length is exact")
 }
 
 #[inline(always)]
@@ -61,4 +134,17 @@ pub fn add_to(totals: &mut [f32], terms: &[f32]) {
         let (total, term): (Lanes, Lanes) = (load(totals, at), load(terms, at));
         store(totals, at, lanewise(|lane| total[lane] + term[lane]));
     }
+}
+
+/// Adds the group that starts `at` in each of a few rows to the first of `totals`.
+#[inline(always)]
+pub fn add_rows<'a>(totals: &mut [f64], rows: impl Iterator<Item = &'a [f32]>, at: usize) {
+    let mut sum: Lanes = [0.0; _];
+    for row in rows {
+        let term: Lanes = load(row, at);
+        sum = lanewise(|lane| sum[lane] + term[lane]);
+        barrier();
+    }
+    let total: Lanes<f64> = load(totals, 0);
+    store(totals, 0, lanewise(|lane| total[lane] + f64::from(sum[lane])));
 }

@@ -96,7 +96,7 @@ impl Lowering {
     fn pool(
         &self,
         kernel: &str,
-        MaxPool { large, small, window, winners }: MaxPool,
+        MaxPool { large, small, window, winners, .. }: MaxPool,
         result: Buffer,
     ) -> Launch {
         let fields =
@@ -110,7 +110,11 @@ impl Lowering {
         AveragePool { large, small }: AveragePool,
         result: Buffer,
     ) -> Launch {
-        self.pool(kernel, MaxPool { large, small, window: Window::POINT, winners: None }, result)
+        self.pool(
+            kernel,
+            MaxPool { large, normed: None, small, window: Window::POINT, winners: None },
+            result,
+        )
     }
 
     fn binary(&self, kernel: &str, Binary { left, right, output }: Binary) -> Launch {

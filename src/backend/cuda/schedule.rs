@@ -115,7 +115,7 @@ mod tests {
             seed: 0,
             placement,
         };
-        let plan = Plan::new(&tape.finish(x, x).unwrap(), &job).unwrap();
+        let plan = Plan::new(&tape.finish(x, x).unwrap(), &job, crate::tape::Target::Gpu).unwrap();
         let steps = schedule(&plan, plan.span(phase));
         let beside = |(position, step): (usize, &Step)| {
             let &Step::Fork(forked) = step else { return None };

@@ -1,72 +1,96 @@
-//! Direct convolution: each task multiplies a cache-sized tile of pixels by a block of the filters.
+//! The three passes of a convolution, each by the algorithm that costs least for its shape.
 //!
-//! Each pass is a `needs` and a `run`, which work out the same tiling from the shape and the batch.
+//! Each pass is a `needs` and a `run`, which work out the same tiling. The number of threads decides only
+//! which task takes which results, never the order of a sum.
 
-mod activation;
-pub mod data_gradient;
-pub mod forward;
-pub mod weight_gradient;
+mod direct;
+mod shares;
+mod sink;
+mod source;
+mod winograd;
 
-use std::ops::Range;
+use super::memory::Frame;
+use super::scratch::{Needs, Scratch};
+use super::vector::LANES;
+use crate::tape::instruction::{Activation, Conv, ConvDataGradient, ConvShape, ConvWeightGradient};
+use sink::Sink;
+use source::Source;
+pub use winograd::{Algorithm, Magnitudes};
+use winograd::{Correlation, Schemes};
 
-use ndarray::{ArrayView2, s};
-
-use super::matrix::{Cut, matrix};
-use super::patches::{Patches, Pixel};
-use crate::tape::instruction::{Activation, ConvShape, Unfolding};
-use crate::tape::{CHANNEL_MULTIPLE, Window};
-
-/// Tiles shrink until a pass has this many tasks, which keeps 16 cores evenly busy.
-const TASKS: usize = 48;
-/// The most columns of a patch in one product. Up to here `gemm` sums them in one run, whatever the other
-/// sizes, so a pixel's result does not depend on its tile.
-const MAX_DEPTH: usize = 512;
-
-/// The rows of sums behind one output pixel.
-fn corners(shape: &ConvShape) -> usize {
-    if shape.activation == Activation::MfmPool { 4 } else { 1 }
+/// What a tiling depends on, beside the layer.
+#[derive(Clone, Copy)]
+pub struct Setting {
+    pub batch: usize,
+    pub threads: usize,
+    pub held: Option<Algorithm>,
 }
 
-/// The filters behind one output channel.
-fn partners(shape: &ConvShape) -> usize {
-    if shape.activation == Activation::Identity { 1 } else { 2 }
-}
-
-/// Cuts the output channels into blocks of at most `filters` filters.
-fn channel_blocks(shape: &ConvShape, filters: usize) -> Cut {
-    Cut::new(shape.output().channels, CHANNEL_MULTIPLE, filters / partners(shape))
-}
-
-fn scaled(range: &Range<usize>, factor: usize) -> Range<usize> {
-    range.start * factor..range.end * factor
-}
-
-/// Some columns of the patches behind a run of output pixels: one row a pixel, or four under a pool.
-/// They are copied to `space`, unless the input already is that matrix.
-fn patch_matrix<'a>(
-    shape: &ConvShape,
-    input: &'a [f32],
-    pixels: Range<usize>,
-    columns: Range<usize>,
-    space: &'a mut [f32],
-) -> ArrayView2<'a, f32> {
-    let (corners, map) = (corners(shape), shape.output());
-    if shape.window == Window::POINT && shape.unfolding.is_none() && corners == 1 {
-        let rows = &input[pixels.start * shape.depth()..];
-        return matrix(rows, pixels.len(), shape.depth()).slice_move(s![.., columns]);
+impl Setting {
+    fn schemes(self, shape: &ConvShape) -> Option<&'static Schemes> {
+        Algorithm::choose(shape, self.batch, self.held).schemes(shape)
     }
-    let Window { size, stride, padding } = shape.window;
-    let square = Unfolding { image: shape.input, height: size, width: size, stride, padding };
-    let Unfolding { image, height, width, stride, padding } = shape.unfolding.unwrap_or(square);
-    let patches = Patches { input, shape: image, height, width, stride, padding };
-    let side = corners.isqrt();
-    let mut pixel = Pixel::at(pixels.start, map);
-    for rows in space.chunks_exact_mut(corners * columns.len()).take(pixels.len()) {
-        for corner in 0..corners {
-            let (y, x) = (pixel.y * side + corner / 2, pixel.x * side + corner % 2);
-            patches.copy(Pixel { y, x, ..pixel }, columns.clone(), &mut rows[corner * columns.len()..]);
+}
+
+/// How many of so many columns a product takes at once: whole blocks of registers, and whole MFM pairs.
+fn panel(columns: usize) -> usize {
+    if !columns.is_multiple_of(8 * LANES) && columns.is_multiple_of(6 * LANES) {
+        6 * LANES
+    } else {
+        columns.min(4 * LANES)
+    }
+}
+
+/// The side of the window of sums behind one output pixel.
+fn pooling(activation: Activation) -> usize {
+    if activation == Activation::MfmPool { 2 } else { 1 }
+}
+
+pub fn forward_needs(shape: &ConvShape, setting: Setting) -> Needs {
+    match setting.schemes(shape) {
+        Some(schemes) => Correlation::forward(shape, schemes, setting).needs(),
+        None => direct::forward::needs(shape, setting),
+    }
+}
+
+pub fn forward(it: &Conv, frame: &Frame, scratch: &mut Scratch, setting: Setting) {
+    let (shape, sink) = (&it.shape, Sink::output(it, frame));
+    let (input, filters) = (Source::input(shape, it.input, it.normed, frame), frame.read(it.filters));
+    match setting.schemes(shape) {
+        Some(schemes) => Correlation::forward(shape, schemes, setting).run(input, filters, sink, scratch),
+        None => direct::forward::run(shape, input, filters, sink, scratch, setting),
+    }
+}
+
+pub fn data_gradient_needs(shape: &ConvShape, setting: Setting) -> Needs {
+    match setting.schemes(shape) {
+        Some(schemes) => Correlation::backward(shape, schemes, setting).needs(),
+        None => direct::data_gradient::needs(shape, setting),
+    }
+}
+
+pub fn data_gradient(it: &ConvDataGradient, frame: &Frame, scratch: &mut Scratch, setting: Setting) {
+    let (shape, filters, sink) = (&it.shape, frame.read(it.filters), Sink::input_gradient(it, frame));
+    let gradient = Source::sums_gradient(shape, it.output_gradient, it.winners, frame);
+    match setting.schemes(shape) {
+        Some(schemes) => Correlation::backward(shape, schemes, setting).run(gradient, filters, sink, scratch),
+        None => direct::data_gradient::run(shape, gradient, filters, sink, scratch, setting),
+    }
+}
+
+pub fn weight_gradient_needs(shape: &ConvShape, setting: Setting) -> Needs {
+    match setting.schemes(shape) {
+        Some(schemes) => winograd::weight_gradient::needs(shape, &schemes.forward, setting),
+        None => direct::weight_gradient::needs(shape, setting),
+    }
+}
+
+pub fn weight_gradient(it: &ConvWeightGradient, frame: &Frame, scratch: &mut Scratch, setting: Setting) {
+    let gradient = Source::sums_gradient(&it.shape, it.output_gradient, it.winners, frame);
+    match setting.schemes(&it.shape) {
+        Some(schemes) => {
+            winograd::weight_gradient::run(it, &schemes.forward, gradient, frame, scratch, setting)
         }
-        pixel.advance(map);
+        None => direct::weight_gradient::run(it, gradient, frame, scratch, setting),
     }
-    matrix(space, pixels.len() * corners, columns.len())
 }

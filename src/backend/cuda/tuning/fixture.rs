@@ -157,6 +157,7 @@ impl Buffers {
         let winners = Some(output / 8 * shape.activation.winner_bytes()).filter(|&bytes| bytes > 0);
         match pass {
             Pass::Forward => Instruction::Conv(Conv {
+                normed: None,
                 shape,
                 input: self.operand(floats, input),
                 filters: self.operand(floats, filters),
@@ -176,6 +177,7 @@ impl Buffers {
                 input_gradient: self.result(floats, input),
             }),
             Pass::WeightGradient => Instruction::ConvWeightGradient(ConvWeightGradient {
+                normed: None,
                 shape,
                 input: self.operand(floats, input),
                 output_gradient: self.operand(floats, output),

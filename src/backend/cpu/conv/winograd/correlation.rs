@@ -1,0 +1,203 @@
+//! The forward pass and the data gradient. A task owns some columns of a block of tiles.
+//!
+//! The depth is what is summed over: channels going forward, and filters going back. The columns are the other.
+
+use std::ops::Range;
+
+use super::tiles::{Grid, STAGE, Stack, Tiles};
+use super::transform::{Pitches, Positions};
+use super::{Scheme, Schemes, TAPS};
+use crate::backend::cpu::conv::sink::{Sink, Sums};
+use crate::backend::cpu::conv::source::Source;
+use crate::backend::cpu::conv::{Setting, panel, pooling};
+use crate::backend::cpu::matrix::{Ahead, Matrix, Product};
+use crate::backend::cpu::parallel::{Cut, each_pair, runs};
+use crate::backend::cpu::registers::transpose;
+use crate::backend::cpu::scratch::{Needs, Scratch};
+use crate::backend::cpu::vector::{LANES, vectorised};
+use crate::tape::Shape;
+use crate::tape::instruction::ConvShape;
+
+/// The tiles in one task, whose points should stay in cache. Each task takes its own filters to the points,
+/// which costs less than reading lines that another core wrote.
+const MAX_TILES: usize = 56;
+/// Rather than have fewer tiles, the threads share the columns out.
+const FEWEST_TILES: usize = 24;
+/// Up to this depth, a point takes one product.
+const WHOLE_DEPTH: usize = 96;
+
+pub struct Correlation {
+    scheme: &'static Scheme,
+    backward: bool,
+    grid: Grid,
+    depth: usize,
+    columns: usize,
+    /// The depth and the columns of one product.
+    chunk: usize,
+    panel: usize,
+    tasks: [Cut; 2],
+}
+
+impl Correlation {
+    pub fn forward(shape: &ConvShape, schemes: &'static Schemes, setting: Setting) -> Self {
+        Self::new(&schemes.forward, false, shape.input.channels, shape.sums, setting)
+    }
+
+    pub fn backward(shape: &ConvShape, schemes: &'static Schemes, setting: Setting) -> Self {
+        Self::new(&schemes.backward, true, shape.sums.channels, shape.input, setting)
+    }
+
+    fn new(scheme: &'static Scheme, backward: bool, depth: usize, results: Shape, setting: Setting) -> Self {
+        let (grid, columns) = (Grid::new(results, scheme, setting.batch), results.channels);
+        let panel = panel(columns);
+        let chunk = match depth {
+            ..=WHOLE_DEPTH => depth,
+            // Few tiles do not hide the traffic of a larger piece.
+            _ if grid.len < MAX_TILES / 2 => 2 * LANES,
+            _ => 4 * LANES,
+        };
+        let tiles = Cut::new(grid.len, 1, MAX_TILES);
+        let whole = Cut::new(columns, panel, columns.next_multiple_of(panel));
+        let tasks = match grid.len >= FEWEST_TILES * setting.threads || columns < panel * setting.threads {
+            true => [tiles.evened(1, setting.threads), whole],
+            false => [tiles, whole.evened(tiles.parts, setting.threads)],
+        };
+        Self { scheme, backward, grid, depth, columns, chunk, panel, tasks }
+    }
+
+    fn filter_stack(&self) -> Stack {
+        Stack::new(self.chunk, self.panel)
+    }
+
+    /// One chunk of one panel of the filters, at the points.
+    fn piece_len(&self) -> usize {
+        self.filter_stack().len(self.scheme.filter_points())
+    }
+
+    pub fn needs(&self) -> Needs {
+        let stack = |columns| Stack::new(self.tasks[0].longest(), columns).len(self.scheme.points());
+        let own = STAGE + stack(self.depth) + stack(self.panel);
+        Needs { per_thread: own + self.piece_len(), ..Needs::default() }
+    }
+
+    pub fn run(&self, source: Source, weights: &[f32], sink: Sink, scratch: &Scratch) {
+        let (scheme, filter_pitches) = (self.scheme, self.filter_stack().pitches);
+        let inputs = Tiles::inputs(source, self.grid, scheme);
+        each_pair(self.tasks[0], self.tasks[1], |tiles, columns| {
+            let [input_stack, sum_stack] =
+                [self.depth, self.panel].map(|it| Stack::new(self.tasks[0].longest(), it));
+            let mut space = scratch.per_thread.mine();
+            let (stage, space) = space.split_at_mut(STAGE);
+            let (points, space) = space.split_at_mut(input_stack.len(scheme.points()));
+            let (sums, piece) = space.split_at_mut(sum_stack.len(scheme.points()));
+            inputs.to_points(tiles.clone(), 0..self.depth, (points, input_stack), stage, None);
+            for panel in runs(columns, self.panel) {
+                for (index, depth) in runs(0..self.depth, self.chunk).enumerate() {
+                    let (next_depth, next_column) =
+                        if depth.end < self.depth { (depth.end, panel.start) } else { (0, panel.end) };
+                    let mut ahead = self.weights_of(weights, next_depth, next_column);
+                    self.filters_to_points(weights, depth.start, panel.start, piece, stage);
+                    for (point, filter_point, _) in scheme.each_point() {
+                        let start = filter_point * filter_pitches.place;
+                        let left = &points[point * input_stack.pitches.place
+                            + depth.start / LANES * input_stack.pitches.group..];
+                        let product = Product {
+                            rows: tiles.len(),
+                            depth: depth.len(),
+                            columns: panel.len(),
+                            left: Matrix::new(left, input_stack.pitches.group),
+                            transposed: false,
+                            right: Matrix::new(&piece[start..], filter_pitches.group),
+                        };
+                        let result = &mut sums[point * sum_stack.pitches.place..];
+                        product.write(Matrix::new(result, sum_stack.pitches.group), index > 0, &mut ahead);
+                    }
+                }
+                for (index, tile) in tiles.clone().enumerate() {
+                    let points = &sums[index * LANES..];
+                    (scheme.output.from_points)(
+                        points,
+                        sum_stack.pitches,
+                        panel.len() / LANES,
+                        stage,
+                        panel.len(),
+                    );
+                    // SAFETY: the cuts give each pair of a tile and a column to one task.
+                    unsafe { self.finish(tile, panel.clone(), stage, &sink) };
+                }
+            }
+        });
+    }
+
+    /// Where the first tap of a piece starts in the weights, and the distance between taps.
+    fn locate(&self, depth: usize, column: usize) -> (usize, usize) {
+        let (filter, channel, channels) =
+            if self.backward { (depth, column, self.columns) } else { (column, depth, self.depth) };
+        (filter * TAPS * channels + channel * LANES, channels * LANES)
+    }
+
+    fn weights_of(&self, weights: &[f32], depth: usize, column: usize) -> Ahead {
+        let (start, tap) = self.locate(depth, column);
+        let (filters, channels) =
+            if self.backward { (self.chunk, self.panel) } else { (self.panel, self.chunk) };
+        Ahead::new(weights, start, channels * LANES, tap, filters / LANES * TAPS)
+    }
+
+    /// Fills the piece that starts at a depth and a column.
+    fn filters_to_points(
+        &self,
+        weights: &[f32],
+        depth: usize,
+        column: usize,
+        piece: &mut [f32],
+        stage: &mut [f32],
+    ) {
+        const SQUARE: usize = LANES * LANES;
+        let (rows, pitches) = (self.chunk.min(self.depth - depth), self.filter_stack().pitches);
+        let along_depth = Pitches { group: LANES, ..pitches };
+        for (group, column) in (column..self.columns.min(column + self.panel)).step_by(LANES).enumerate() {
+            let piece = &mut piece[group * pitches.group..];
+            if !self.backward {
+                let (start, tap) = self.locate(depth, column);
+                (self.scheme.filter.to_points)(
+                    &Positions::taps(&weights[start..], tap),
+                    rows,
+                    piece,
+                    along_depth,
+                );
+                continue;
+            }
+            for row in (0..rows).step_by(LANES) {
+                let (start, tap) = self.locate(depth + row, column);
+                vectorised!(|simd| {
+                    for index in 0..TAPS {
+                        transpose(
+                            simd,
+                            &weights[start + index * tap..],
+                            &mut stage[(TAPS - 1 - index) * SQUARE..],
+                        );
+                    }
+                });
+                (self.scheme.filter.to_points)(
+                    &Positions::taps(stage, SQUARE),
+                    LANES,
+                    &mut piece[row * LANES..],
+                    along_depth,
+                );
+            }
+        }
+    }
+
+    /// Hands the part of a tile that lies on the map to the sink. Its safety is that of [`Sink::finish`].
+    unsafe fn finish(&self, tile: usize, columns: Range<usize>, sums: &[f32], sink: &Sink) {
+        let (side, Shape { height, width, .. }) = (self.scheme.output.positions, sink.shape);
+        let [image, down, across] = self.grid.place(tile);
+        let pooled = |sums: usize| sums >> pooling(sink.activation).ilog2();
+        let first = pooled(image * height + down * side) * pooled(width) + pooled(across * side);
+        let pixels = first..first + pooled(side.min(width - across * side));
+        let right = columns.len();
+        let sums = Sums { values: sums, group: LANES, right, down: side * right, window: 2 * right };
+        // SAFETY: tiles do not overlap, and the caller owns this one's columns.
+        unsafe { sink.finish(sums, pixels, pooled(side.min(height - down * side)), columns) };
+    }
+}
