@@ -54,7 +54,9 @@ def written(folder: Path) -> Iterator[Path]:
         exif = Image.Exif()
         exif[0x0112] = orientation
         for ending, mode in [("jpg", "RGB"), ("png", "RGB"), ("webp", "RGB"), ("tif", "RGB"), ("p.tif", "P")]:
-            picture.convert("RGB").convert(mode).save(path := folder / f"turned{orientation}.{ending}", exif=exif)
+            picture.convert("RGB").convert(mode).save(
+                path := folder / f"turned{orientation}.{ending}", exif=exif
+            )
             yield path
 
 
@@ -79,18 +81,27 @@ def by_facekiln(binary: str, path: Path, channels: int, scratch: Path) -> np.nda
 
 def main() -> None:
     binary, *folders = sys.argv[1:]
-    given = [path for folder in folders for path in sorted(Path(folder).rglob("*")) if path.suffix in (".jpg", ".png")]
+    given = [
+        path
+        for folder in folders
+        for path in sorted(Path(folder).rglob("*"))
+        if path.suffix in (".jpg", ".png")
+    ]
     assert given or not folders, f"no images below {folders}"
     with tempfile.TemporaryDirectory() as scratch:
         errors = {
-            (path.name, channels): abs(by_facekiln(binary, path, channels, Path(scratch)) - by_pillow(path, channels)).max()
+            (path.name, channels): abs(
+                by_facekiln(binary, path, channels, Path(scratch)) - by_pillow(path, channels)
+            ).max()
             for path in [*written(Path(scratch)), *given]
             for channels in (1, 3)
         }
     # The two round differently in cutting 16 bits to 8, in the weights of grey and in resizing.
     wrong = {case: int(error) for case, error in errors.items() if error > 1}
     assert not wrong, wrong
-    print(f"{len(errors) // 2} files, {len(given)} of them given, agree with Pillow to {max(errors.values())} of 255")
+    print(
+        f"{len(errors) // 2} files, {len(given)} of them given, agree with Pillow to {max(errors.values())} of 255"
+    )
 
 
 if __name__ == "__main__":

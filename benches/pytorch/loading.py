@@ -61,13 +61,17 @@ def time_torchvision(folder: Path, shape: str, count: int, workers: int) -> floa
     grey = [transforms.Grayscale()] if channels == 1 else []
     steps = transforms.Compose([*grey, transforms.Resize((height, width)), transforms.PILToTensor()])
     started = time.perf_counter()
-    loader = DataLoader(ImageFolder(folder, steps), batch_size=max(1, min(256, count // 16)), num_workers=workers)
+    loader = DataLoader(
+        ImageFolder(folder, steps), batch_size=max(1, min(256, count // 16)), num_workers=workers
+    )
     assert sum(len(labels) for _, labels in loader) == count
     return time.perf_counter() - started
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("binary", type=Path)
     parser.add_argument("photos", type=Path)
     parser.add_argument("--count", type=int, nargs="+", default=[10_000])

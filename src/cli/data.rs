@@ -14,13 +14,15 @@ const PEOPLE_NAMED: usize = 3;
 
 /// Hands `read` a callback that moves a bar, which shows in a terminal alone.
 pub fn with_bar<T>(read: impl FnOnce(&(dyn Fn(usize, usize) + Sync)) -> Result<T>) -> Result<T> {
+    let counting = ProgressStyle::with_template("decoding {wide_bar} {pos}/{len}")?;
     let bar = ProgressBar::no_length()
-        .with_style(ProgressStyle::with_template("{spinner} reading images {wide_bar} {pos}/{len}")?)
+        .with_style(ProgressStyle::with_template("{spinner} finding the images")?)
         .with_finish(ProgressFinish::AndClear);
     bar.enable_steady_tick(Duration::from_millis(100));
     read(&|done, total| {
         if done == 1 {
             bar.set_length(total as u64);
+            bar.set_style(counting.clone());
         }
         bar.inc(1);
     })

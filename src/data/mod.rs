@@ -170,6 +170,15 @@ impl Dataset {
     }
 }
 
+/// Asked before work whose allocations would abort the program if they failed.
+fn fits_in_memory(bytes: usize) -> bool {
+    let mut room = Vec::<u8>::new();
+    let fits = room.try_reserve_exact(bytes).is_ok();
+    // The compiler would drop an allocation that is never used.
+    std::hint::black_box(room);
+    fits
+}
+
 /// Leaves only the images that are `kept`, without a second copy of the set.
 fn close_gaps(pixels: &mut Vec<u8>, framing: Framing, kept: &[bool]) {
     let (size, mut end) = (framing.stored.elements(), 0);

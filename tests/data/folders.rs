@@ -141,7 +141,12 @@ fn names_that_are_not_utf8_stay_different_people() {
 
 #[test]
 fn a_progressive_jpeg_that_is_cut_anywhere_is_unreadable_even_if_it_is_closed() {
-    let (whole, workspace) = (include_bytes!("progressive.jpg"), Workspace::new());
+    assert_only_the_whole_is_read(include_bytes!("progressive.jpg"));
+    assert_only_the_whole_is_read(include_bytes!("progressive-restarts.jpg"));
+}
+
+fn assert_only_the_whole_is_read(whole: &[u8]) {
+    let workspace = Workspace::new();
     for end in 2..whole.len() - 2 {
         workspace.write(&format!("f/cut/{end}.jpg"), &whole[..end]);
         workspace.write(&format!("f/closed/{end}.jpg"), [&whole[..end], b"\xFF\xD9"].concat());

@@ -87,7 +87,7 @@ fn seeds() -> Vec<Seed> {
         file("archive", liblzma::encode_all(&tar(&members)[..], 0).unwrap()),
         ("archive", "archive", tar(&members), resealed),
         ("archive", "archive", tar(&members), |tar| gzip(&resealed(tar))),
-        image(include_bytes!("progressive.jpg").into()),
+        image(include_bytes!("progressive-restarts.jpg").into()),
         image(include_bytes!("palette.tif").into()),
         image(include_bytes!("grey-alpha.tif").into()),
     ];
@@ -125,6 +125,8 @@ fn read_mutants() {
         for case in 0..rounds() {
             let mut bytes = sound.clone();
             mutate(&mut bytes, &mut Random::new(seed, Purpose::Sampling, case));
+            // Overwriting would make ext4 wait for the disk each time.
+            std::fs::remove_file(workspace.path(name)).unwrap();
             workspace.write(name, pack(bytes));
             if let Ok(data) = read_from(&workspace, source, None).map(Dataset::for_training) {
                 assert!(data.pixels.len() == data.labels.len() && data.classes.is_sorted(), "case {case}");

@@ -36,7 +36,8 @@ fn a_list_reads_the_same_however_it_was_saved() {
 
 #[test]
 fn a_label_is_a_name() {
-    assert_reads("img/a 1.pgm Ann Lee\nimg/b.pgm Zoë\n", "Ann Lee=1 Zoë=2");
+    assert_reads("img/a 1.pgm Val Lee\nimg/b.pgm Zoë\n", "Val Lee=1 Zoë=2");
+    assert_reads("img/a 1.pgm,Ann\u{a0} Lee\nimg/b.pgm,Nan\n", "Ann Lee=1 Nan=2");
     assert_reads("img/a 1.pgm,\"Lee, Ann\"\nimg/b.pgm,Zoë\n", "Lee, Ann=1 Zoë=2");
     assert_reads("img/a 1.pgm 01\nimg/b.pgm 1\nimg/c.happy 4000000000", "01=1 1=2 4000000000=3");
 }
@@ -81,7 +82,7 @@ fn a_list_that_could_mean_two_things_is_refused_with_the_line() {
 #[test]
 fn a_line_without_its_image_or_label_is_named() {
     let workspace = with_dots(&IMAGES);
-    workspace.write("list", "img/gone.sad,a\nimg/b.pgm,a\nimg/c.happy,\n,b\nimg/gone.jpg,b\n");
+    workspace.write("list", "img/gone.sad,a\nimg/b.pgm,a\nimg/c.happy,#N/A\n,b\nimg/gone.jpg,b\n");
     let data = read(&workspace, "list");
     assert_eq!(summary(&data), "a=2");
     let causes = [(1, "gone.sad"), (3, "has no label"), (4, "has no path"), (5, "--root")];

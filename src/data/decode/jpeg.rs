@@ -1,8 +1,6 @@
 //! JPEG, read so that a file that was cut short is an error and never a picture padded with grey.
 
-use std::borrow::Cow;
-
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use image::metadata::Orientation;
 use image::{DynamicImage, GrayImage, RgbImage};
 use zune_jpeg::JpegDecoder;
@@ -16,23 +14,41 @@ const BASELINE_FRAME: u8 = 0xC0;
 const PROGRESSIVE_FRAME: u8 = 0xC2;
 const END_OF_IMAGE: u8 = 0xD9;
 const START_OF_SCAN: u8 = 0xDA;
+const FIRST_RESTART: u8 = 0xD0;
 /// A byte of set bits, as coded data spells it. No Huffman code is all ones.
 const ONES: [u8; 2] = [0xFF, 0x00];
-/// More than the refining bits that an encoder holds back behind one code.
-const FENCE_BYTES: usize = 256;
+
+pub fn decode(bytes: &[u8]) -> Result<Stored> {
+    let decoded = decode_strictly(bytes)?;
+    // Even the strict decoder takes any number of scans for a whole picture.
+    let (scan, is_progressive) =
+        last_scan(bytes).context("the JPEG is truncated: it lacks some of its scans")?;
+    match next_marker(scan) {
+        // It also makes up the rest of a progressive scan from zeros. A whole one reads the same before ones.
+        Some(end) if is_progressive => {
+            let (ones, restart) = (ONES.repeat(16), next_restart(&scan[..end]));
+            let coded = &bytes[..bytes.len() - scan.len() + end];
+            let again =
+                decode_strictly(&[coded, &ones, &[0xFF, restart], &ones, &[0xFF, END_OF_IMAGE]].concat());
+            let is_whole = again.is_ok_and(|again| again.0.as_bytes() == decoded.0.as_bytes());
+            ensure!(is_whole, "the JPEG is truncated in its last scan");
+        }
+        // A broken download leaves a file of the full length, and zeros decode as a pattern.
+        None => ensure!(!scan.ends_with(&[0; 64]), "the JPEG is truncated: it ends in zeros"),
+        Some(_) => {}
+    }
+    Ok(decoded)
+}
 
 /// The `image` crate runs this decoder in its lenient mode, which fills a truncated picture with grey.
-pub fn decode(bytes: &[u8]) -> Result<Stored> {
-    let fenced = fenced(bytes);
+fn decode_strictly(bytes: &[u8]) -> Result<Stored> {
     let options = DecoderOptions::default().set_max_width(usize::MAX).set_max_height(usize::MAX);
     // Cameras leave harmless stray bytes between headers, so only the picture's data is read strictly.
-    let stream = ZCursor::new(fenced.as_deref().unwrap_or(bytes));
-    let mut decoder = JpegDecoder::new_with_options(stream, options.set_strict_mode(false));
+    let mut decoder = JpegDecoder::new_with_options(ZCursor::new(bytes), options.set_strict_mode(false));
     decoder.decode_headers().context("the JPEG's header is damaged")?;
     let info = decoder.info().context("the JPEG has no size")?;
     let (width, height) = (info.width.into(), info.height.into());
     check_size((width, height), info.components)?;
-    ensure!(fenced.is_ok(), "the JPEG is truncated: {}", fenced.as_ref().unwrap_err());
     let orientation = decoder.exif().and_then(|exif| Orientation::from_exif_chunk(exif));
 
     let is_grey = decoder.input_colorspace() == Some(ColorSpace::Luma);
@@ -46,9 +62,8 @@ pub fn decode(bytes: &[u8]) -> Result<Stored> {
     Ok((image.context("the JPEG has too few pixels")?, orientation.unwrap_or(Orientation::NoTransforms)))
 }
 
-/// Catches what even the strict decoder lets pass: it takes any number of scans for a whole picture, and
-/// makes up the rest of a progressive scan. So that it trips instead, invalid codes are put behind the last.
-fn fenced(jpeg: &[u8]) -> Result<Cow<'_, [u8]>> {
+/// The file from the first coded byte of the scan that completes the picture, and whether it is progressive.
+fn last_scan(jpeg: &[u8]) -> Option<(&[u8], bool)> {
     // For each component, one bit for each of the 64 coefficients that is still to be finished.
     let (mut unfinished, mut is_progressive) = (Vec::new(), false);
     let mut rest = jpeg;
@@ -70,26 +85,19 @@ fn fenced(jpeg: &[u8]) -> Result<Cow<'_, [u8]>> {
                     }
                 }
                 if unfinished.iter().all(|&(_, coefficients)| coefficients == 0) {
-                    return close_last_scan(jpeg, rest, is_progressive);
+                    return Some((rest, is_progressive));
                 }
             }
             _ => {}
         }
     }
-    bail!("it lacks some of its scans")
+    None
 }
 
-/// `scan` is the tail of `jpeg`, from the first coded byte of the last scan.
-fn close_last_scan<'a>(jpeg: &'a [u8], scan: &[u8], is_progressive: bool) -> Result<Cow<'a, [u8]>> {
-    match next_marker(scan) {
-        Some(end) if is_progressive => {
-            let whole = &jpeg[..jpeg.len() - scan.len() + end];
-            Ok([whole, &ONES.repeat(FENCE_BYTES), &[0xFF, END_OF_IMAGE]].concat().into())
-        }
-        // A broken download leaves a file of the full length, and zeros decode as a pattern.
-        None if scan.ends_with(&[0; 64]) => bail!("it ends in zeros"),
-        _ => Ok(jpeg.into()),
-    }
+/// The restart marker that would follow those in `scan`. They count from 0 to 7 and round again.
+fn next_restart(scan: &[u8]) -> u8 {
+    let is_restart = |at: &usize| matches!(scan.get(at + 1), Some(0xD0..=0xD7));
+    FIRST_RESTART + (memchr::memchr_iter(0xFF, scan).filter(is_restart).count() % 8) as u8
 }
 
 /// Looks past coded data, fill bytes and restart markers.

@@ -6,13 +6,14 @@ mod tests;
 mod tiff;
 
 use std::ffi::OsStr;
-use std::hint::black_box;
 use std::io::Cursor;
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader};
+
+use super::fits_in_memory;
 
 /// The most pixels in one image.
 pub const MAX_PIXELS: u64 = 256_000_000;
@@ -73,10 +74,8 @@ fn check_size((width, height): (u32, u32), bytes_per_pixel: u8) -> Result<()> {
         (1..=MAX_PIXELS).contains(&pixels),
         "it has {width}×{height} pixels, and the limit is 1 to {MAX_PIXELS}"
     );
-    // A decoder aborts the program when memory runs out, and some keep two copies beside the picture.
-    let mut room = Vec::<u8>::new();
-    let fits = room.try_reserve_exact(3 * pixels as usize * usize::from(bytes_per_pixel)).is_ok();
-    black_box(room);
-    ensure!(fits, "its {width}×{height} pixels do not fit in memory");
+    // Some decoders keep two copies beside the picture.
+    let bytes = 3 * pixels as usize * usize::from(bytes_per_pixel);
+    ensure!(fits_in_memory(bytes), "its {width}×{height} pixels do not fit in memory");
     Ok(())
 }

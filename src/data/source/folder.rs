@@ -146,11 +146,8 @@ fn list<'a>(store: &Store, folder: Folder<'a>, may_be_wrapped: bool) -> Result<(
             return Ok((listing, folder));
         }
         match (&subfolders[..], &folder.subfolders_with(Kind::Other)[..]) {
-            ([first, _, ..], _) => {
-                bail!(
-                    "it holds the splits of a set, but no train with one subfolder a person, as {:?} is not",
-                    first.path
-                )
+            ([_, _, ..], _) => {
+                bail!("it holds the splits of a set, but no train folder with a subfolder a person")
             }
             (&[only], _) if layout != Layout::Flat && (may_be_wrapped || training.is_some()) => {
                 return list(store, only, may_be_wrapped);

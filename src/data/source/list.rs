@@ -96,13 +96,13 @@ pub fn read(list: &Path, text: &str, root: Root) -> Result<Listing> {
             continue;
         }
         let held_out = columns.check(&row)?;
-        let (typed, person) = (row.cell(columns.path), row.cell(columns.label));
-        let cause = match root.find(typed) {
+        let typed = row.cell(columns.path);
+        let cause = match (root.find(typed), row.label(columns.label)) {
             _ if typed.is_empty() => "it has no path".into(),
-            _ if person.is_empty() => format!("{typed:?} has no label"),
-            Err(path) => format!("there is no file {path:?}; {}", root.hint()),
-            Ok(path) => {
-                let (name, person) = (root.name(&path), person.into());
+            (_, None) => format!("{typed:?} has no label"),
+            (Err(path), _) => format!("there is no file {path:?}; {}", root.hint()),
+            (Ok(path), Some(person)) => {
+                let name = root.name(&path);
                 listing.entries.push(Entry { name, person, held_out, content: Content::File(path) });
                 continue;
             }
@@ -206,8 +206,9 @@ fn spaced_row((text, line): (&str, usize)) -> Option<Row> {
     let path = &text[..text.len() - rest.len()];
     let rest = rest.split_once(" #").map_or(rest, |(label, _comment)| label);
 
-    let is_own_cell =
-        |word: &str| word.parse::<f64>().is_ok_and(f64::is_finite) || is_held_out(word).is_some();
+    // Val and Dev are names too, so only a lower-case word is a side of a split.
+    let is_side = |word: &str| is_held_out(word).is_some() && word == word.to_lowercase();
+    let is_own_cell = |word: &str| word.parse::<f64>().is_ok_and(f64::is_finite) || is_side(word);
     let is_one_cell = rest.starts_with('"')
         || (!is_path_end(path.trim_end()) && is_path_end(rest))
         || !rest.split_whitespace().any(|word| is_own_cell(word) || is_path_end(word));

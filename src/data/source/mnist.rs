@@ -95,14 +95,15 @@ pub fn read_csv(file: &Path, text: &str) -> Result<Option<Listing>> {
         let read = || {
             let is_whole = (first_pixel + PIXELS..=width).contains(&row.width());
             ensure!(is_whole, "it has {} cells, not {width}", row.width());
-            ensure!(!row.cell(label).is_empty(), "it has no label");
+            let label = row.label(label).context("it has no label")?;
             let pixels = (first_pixel..first_pixel + PIXELS).map(|column| row.cell(column)).map(|cell| {
                 level(cell).with_context(|| format!("the pixel {cell:?} is no whole number from 0 to 255"))
             });
-            GrayImage::from_raw(SIDE, SIDE, pixels.collect::<Result<_>>()?).context("it has too few pixels")
+            let image = GrayImage::from_raw(SIDE, SIDE, pixels.collect::<Result<_>>()?);
+            Ok(entry(file, number, label, image.context("it has too few pixels")?))
         };
         match read() {
-            Ok(image) => listing.entries.push(entry(file, number, row.cell(label).into(), image)),
+            Ok(entry) => listing.entries.push(entry),
             Err(error) => listing.ignored.unreadable.push(Unreadable::new(file, Some(row.line), &error)),
         }
     }
@@ -132,7 +133,11 @@ fn columns(header: Option<&Row>, top: &Row, images: &[Row]) -> Result<(usize, us
         Some((_, label)) if label >= PIXELS => return Ok((label, label - PIXELS)),
         _ => {}
     }
-    let first = header.unwrap_or(top).filled().next().unwrap_or(0);
+    let first = match header {
+        Some(header) => header.filled().next(),
+        None => images.iter().filter_map(|row| row.filled().next()).min(),
+    };
+    let first = first.unwrap_or(0);
     let whole: Vec<&Row> = images.iter().filter(|row| row.width() == first + PIXELS + 1).collect();
     ensure!(
         !whole.is_empty(),

@@ -5,7 +5,11 @@ use std::borrow::Cow;
 use anyhow::{Result, bail, ensure};
 use csv::{ReaderBuilder, StringRecord};
 
-pub const MAX_LINE_BYTES: usize = 1 << 16;
+use crate::data::fits_in_memory;
+
+const MAX_LINE_BYTES: usize = 1 << 16;
+/// About what is kept for an image, besides its pixels and its name.
+const BYTES_A_LINE: usize = 512;
 pub const SEPARATORS: [u8; 4] = *b"\t,;|";
 /// How many rows from the top decide how a file is laid out.
 pub const SAMPLE_ROWS: usize = 200;
@@ -19,6 +23,8 @@ pub fn text(bytes: &[u8]) -> Result<Cow<'_, str>> {
     if text.contains('\r') {
         text = text.replace("\r\n", "\n").replace('\r', "\n").into();
     }
+    let lines = memchr::memchr_iter(b'\n', text.as_bytes()).count();
+    ensure!(fits_in_memory(2 * text.len() + lines * BYTES_A_LINE), "its {lines} lines do not fit in memory");
     for (line, number) in text.lines().zip(1..) {
         ensure!(
             !(line.contains('\0') || (is_malformed && line.contains(char::REPLACEMENT_CHARACTER))),
@@ -41,6 +47,15 @@ impl Row {
         let cell = self.record.get(column).unwrap_or_default().trim();
         // The CSV reader leaves quotes that come after a space.
         cell.strip_prefix('"').and_then(|cell| cell.strip_suffix('"')).map_or(cell, str::trim)
+    }
+
+    /// `None` for an empty cell, or for what a spreadsheet puts where it has no value.
+    pub fn label(&self, column: usize) -> Option<String> {
+        let cell = self.cell(column);
+        let is_missing = matches!(cell, "" | "NaN" | "n/a" | "N/A" | "#N/A")
+            || (cell.starts_with('#') && cell.ends_with(['!', '?']));
+        // Names that differ only in their spaces look the same to whoever typed them.
+        (!is_missing).then(|| cell.split_whitespace().collect::<Vec<_>>().join(" "))
     }
 
     /// The columns whose cells are not empty.
