@@ -5,6 +5,7 @@
 
 use pulp::Simd;
 
+use super::ahead::Ahead;
 use super::registers::scaled_sum;
 use super::vector::{LANES, Lanes, prefetch, vectorised};
 
@@ -24,37 +25,6 @@ impl<T: AsRef<[f32]>> Matrix<T> {
     #[inline(always)]
     fn holds(&self, rows: usize, columns: usize) -> bool {
         (columns.div_ceil(LANES) - 1) * self.pitch + rows * LANES <= self.values.as_ref().len()
-    }
-}
-
-/// What is to be fetched into the cache beside the arithmetic: evenly spaced runs of cache lines.
-pub struct Ahead {
-    start: *const f32,
-    /// In lines, as is `taken`.
-    run: usize,
-    taken: usize,
-    pitch: usize,
-    runs: usize,
-}
-
-impl Ahead {
-    pub fn nothing() -> Self {
-        Self::new(&[], 0, 0, 0, 0)
-    }
-
-    /// The runs start at `offset`, and may pass the end of `values`.
-    pub fn new(values: &[f32], offset: usize, len: usize, pitch: usize, runs: usize) -> Self {
-        Self { start: values.as_ptr().wrapping_add(offset), run: len / LANES, taken: 0, pitch, runs }
-    }
-
-    #[inline(always)]
-    fn take(&mut self, lines: usize) -> Option<*const f32> {
-        let next = (self.runs > 0).then_some(self.start.wrapping_add(self.taken * LANES))?;
-        self.taken += lines;
-        if self.taken >= self.run {
-            (self.start, self.taken, self.runs) = (self.start.wrapping_add(self.pitch), 0, self.runs - 1);
-        }
-        Some(next)
     }
 }
 
@@ -156,7 +126,8 @@ impl Block {
                     result: self.result.wrapping_add(group * self.pitches[2] + row * LANES),
                     ..self
                 };
-                let ahead = [ahead.take(self.depth), if wide > 2 { ahead.take(self.depth) } else { None }];
+                let ahead =
+                    [ahead.take(self.depth), if wide > 2 { ahead.soon.take(self.depth) } else { None }];
                 macro_rules! sizes {
                     ($($tall:literal)*) => {
                         match tall {

@@ -2,6 +2,7 @@
 //!
 //! The order of every sum depends on the shapes alone, so the number of threads never changes a result.
 
+mod ahead;
 mod augment;
 mod conv;
 mod loss;

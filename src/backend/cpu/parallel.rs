@@ -87,6 +87,10 @@ impl<'a, T> Shared<'a, T> {
         self.values.is_empty()
     }
 
+    pub fn address(&self) -> *const [T] {
+        self.values
+    }
+
     /// # Safety
     /// No other part that is in use may overlap this one.
     #[expect(clippy::mut_from_ref, reason = "the caller promises that it is exclusive")]

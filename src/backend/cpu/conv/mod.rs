@@ -9,9 +9,12 @@ mod sink;
 mod source;
 mod winograd;
 
+use std::ops::Range;
+
 use super::memory::Frame;
 use super::scratch::{Needs, Scratch};
 use super::vector::LANES;
+use crate::tape::Shape;
 use crate::tape::instruction::{Activation, Conv, ConvDataGradient, ConvShape, ConvWeightGradient};
 use sink::Sink;
 use source::Source;
@@ -44,6 +47,13 @@ fn panel(columns: usize) -> usize {
 /// The side of the window of sums behind one output pixel.
 fn pooling(activation: Activation) -> usize {
     if activation == Activation::MfmPool { 2 } else { 1 }
+}
+
+/// What is stored for some rows of a batch of sums.
+fn stored(sums: Shape, activation: Activation, rows: Range<usize>) -> Range<usize> {
+    let partners = if activation == Activation::Identity { 1 } else { 2 };
+    let row = sums.width * sums.channels / (partners * pooling(activation).pow(2));
+    rows.start * row..rows.end * row
 }
 
 pub fn forward_needs(shape: &ConvShape, setting: Setting) -> Needs {

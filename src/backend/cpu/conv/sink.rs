@@ -5,6 +5,7 @@ use std::ops::Range;
 use pulp::Simd;
 
 use super::source::filled;
+use crate::backend::cpu::ahead::Lines;
 use crate::backend::cpu::memory::Frame;
 use crate::backend::cpu::parallel::Shared;
 use crate::backend::cpu::pointwise::gated;
@@ -59,6 +60,15 @@ impl<'a> Sink<'a> {
             result: Shared::new(frame.write(it.input_gradient)),
             winners: Shared::new(&mut []),
         }
+    }
+
+    /// Of the result and the residual, behind some rows of sums.
+    pub fn lines(&self, rows: Range<usize>) -> [Lines; 2] {
+        let run = super::stored(self.shape, self.activation, rows);
+        [
+            Lines::new(self.result.address(), run.clone()),
+            self.residual.map_or(Lines::NONE, |it| Lines::new(it, run)),
+        ]
     }
 
     /// Finishes some filters of a run of the result's pixels, and of the runs below it in so many `rows`.

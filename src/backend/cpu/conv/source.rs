@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use pulp::Simd;
 
+use crate::backend::cpu::ahead::Lines;
 use crate::backend::cpu::memory::Frame;
 use crate::backend::cpu::norm::Affine;
 use crate::backend::cpu::registers::{Mask, masked};
@@ -48,6 +49,10 @@ impl<'a> Source<'a> {
         let (values, winners) =
             (frame.read(output_gradient), winners.map(|it| frame.read(it)).unwrap_or_default());
         Self { shape: shape.sums, values, affine: None, activation: shape.activation, winners }
+    }
+
+    pub fn lines(&self, rows: Range<usize>) -> Lines {
+        Lines::new(self.values, super::stored(self.shape, self.activation, rows))
     }
 
     /// Some channels of a rectangle of pixels, with the distances between its rows and between its columns.

@@ -3,10 +3,11 @@
 
 use std::ops::Range;
 
+use crate::backend::cpu::ahead::{Ahead, Lines};
 use crate::backend::cpu::conv::sink::{Sink, Sums};
 use crate::backend::cpu::conv::source::Source;
 use crate::backend::cpu::conv::{Setting, panel};
-use crate::backend::cpu::matrix::{Ahead, Matrix, Product};
+use crate::backend::cpu::matrix::{Matrix, Product};
 use crate::backend::cpu::parallel::{Cut, each_pair, runs};
 use crate::backend::cpu::registers::transpose;
 use crate::backend::cpu::scratch::{Needs, Scratch};
@@ -113,12 +114,10 @@ pub fn run(
                     } else {
                         input.channels + channels.start - part.start
                     };
+                    let next = first + next * LANES;
                     let ahead = &mut Ahead::new(
-                        weights,
-                        first + next * LANES,
-                        width * LANES,
-                        bundle,
-                        filters.len() / LANES,
+                        Lines::new(weights, next..next + width * LANES)
+                            .repeated(filters.len() / LANES, bundle),
                     );
                     let totals = &mut totals[(part.start - channels.start) * pixels.len()..]
                         [..part.len() * pixels.len()];

@@ -1,10 +1,11 @@
 //! sums = patches · filters. A task owns some filters of a run of output pixels.
 
 use super::patches::{self, MAX_COLUMNS};
+use crate::backend::cpu::ahead::{Ahead, Lines};
 use crate::backend::cpu::conv::sink::{Sink, Sums};
 use crate::backend::cpu::conv::source::Source;
 use crate::backend::cpu::conv::{Setting, panel, pooling};
-use crate::backend::cpu::matrix::{Ahead, Matrix, Product};
+use crate::backend::cpu::matrix::{Matrix, Product};
 use crate::backend::cpu::parallel::{Cut, each_pair, runs};
 use crate::backend::cpu::scratch::{Needs, Scratch};
 use crate::backend::cpu::vector::LANES;
@@ -66,7 +67,10 @@ pub fn run(
                 product.write(
                     result,
                     columns.start > 0,
-                    &mut Ahead::new(weights, next, columns.len() * LANES, bundle, width / LANES),
+                    &mut Ahead::new(
+                        Lines::new(weights, next..next + columns.len() * LANES)
+                            .repeated(width / LANES, bundle),
+                    ),
                 );
             }
         }

@@ -1,10 +1,11 @@
 //! filter gradient = patchesᵀ · the sums' gradient.
 
 use super::patches::{self, MAX_COLUMNS, each_pixel};
+use crate::backend::cpu::ahead::{Ahead, Lines};
 use crate::backend::cpu::conv::shares::{self, Task};
 use crate::backend::cpu::conv::source::Source;
 use crate::backend::cpu::conv::{Setting, panel};
-use crate::backend::cpu::matrix::{Ahead, Matrix, Product};
+use crate::backend::cpu::matrix::{Matrix, Product};
 use crate::backend::cpu::memory::Frame;
 use crate::backend::cpu::parallel::{Cut, runs};
 use crate::backend::cpu::scratch::{Needs, Scratch};
@@ -74,7 +75,11 @@ pub fn run(
                             right: Matrix::new(&gradients[panel.start * pixels.len()..], pitch),
                         };
                         let result = &mut result[panel.start / LANES * bundle + columns.start * LANES..];
-                        product.write(Matrix::new(result, bundle), part.start > 0, &mut Ahead::nothing());
+                        product.write(
+                            Matrix::new(result, bundle),
+                            part.start > 0,
+                            &mut Ahead::new(Lines::NONE),
+                        );
                     }
                 }
             }

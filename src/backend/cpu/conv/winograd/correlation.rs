@@ -7,10 +7,11 @@ use std::ops::Range;
 use super::tiles::{Grid, STAGE, Stack, Tiles};
 use super::transform::{Pitches, Positions};
 use super::{Scheme, Schemes, TAPS};
+use crate::backend::cpu::ahead::{Ahead, Lines};
 use crate::backend::cpu::conv::sink::{Sink, Sums};
 use crate::backend::cpu::conv::source::Source;
 use crate::backend::cpu::conv::{Setting, panel, pooling};
-use crate::backend::cpu::matrix::{Ahead, Matrix, Product};
+use crate::backend::cpu::matrix::{Matrix, Product};
 use crate::backend::cpu::parallel::{Cut, each_pair, runs};
 use crate::backend::cpu::registers::transpose;
 use crate::backend::cpu::scratch::{Needs, Scratch};
@@ -91,11 +92,17 @@ impl Correlation {
             let (points, space) = space.split_at_mut(input_stack.len(scheme.points()));
             let (sums, piece) = space.split_at_mut(sum_stack.len(scheme.points()));
             inputs.to_points(tiles.clone(), 0..self.depth, (points, input_stack), stage, None);
+            // Lines that another task writes to are left alone.
+            let own = self.grid.rows(&tiles, scheme.output.positions, sink.shape);
+            let [result, residual] =
+                if columns.len() == self.columns { sink.lines(own) } else { [Lines::NONE; 2] };
+            let mut ahead =
+                Ahead { soon: Lines::NONE, later: [residual, result, inputs.lines_after(&tiles)] };
             for panel in runs(columns, self.panel) {
                 for (index, depth) in runs(0..self.depth, self.chunk).enumerate() {
                     let (next_depth, next_column) =
                         if depth.end < self.depth { (depth.end, panel.start) } else { (0, panel.end) };
-                    let mut ahead = self.weights_of(weights, next_depth, next_column);
+                    ahead.soon = self.weights_of(weights, next_depth, next_column);
                     self.filters_to_points(weights, depth.start, panel.start, piece, stage);
                     for (point, filter_point, _) in scheme.each_point() {
                         let start = filter_point * filter_pitches.place;
@@ -136,11 +143,11 @@ impl Correlation {
         (filter * TAPS * channels + channel * LANES, channels * LANES)
     }
 
-    fn weights_of(&self, weights: &[f32], depth: usize, column: usize) -> Ahead {
+    fn weights_of(&self, weights: &[f32], depth: usize, column: usize) -> Lines {
         let (start, tap) = self.locate(depth, column);
         let (filters, channels) =
             if self.backward { (self.chunk, self.panel) } else { (self.panel, self.chunk) };
-        Ahead::new(weights, start, channels * LANES, tap, filters / LANES * TAPS)
+        Lines::new(weights, start..start + channels * LANES).repeated(filters / LANES * TAPS, tap)
     }
 
     /// Fills the piece that starts at a depth and a column.

@@ -6,6 +6,7 @@ use super::Scheme;
 use super::tables::MOST;
 use super::transform::MAX_CHANNELS;
 use super::transform::{Pitches, Positions, Transform};
+use crate::backend::cpu::ahead::Lines;
 use crate::backend::cpu::conv::source::Source;
 use crate::backend::cpu::parallel::runs;
 use crate::backend::cpu::vector::{LANES, add_rows, groups, vectorised};
@@ -26,6 +27,12 @@ impl Grid {
     pub fn new(results: Shape, scheme: &Scheme, batch: usize) -> Self {
         let [down, across] = [results.height, results.width].map(|it| it.div_ceil(scheme.output.positions));
         Self { down, across, len: batch * down * across }
+    }
+
+    /// About the rows of a batch of maps that some tiles cover, when they start every `step`.
+    pub fn rows(self, tiles: &Range<usize>, step: usize, map: Shape) -> Range<usize> {
+        let row = |tile: usize| tile / self.down * map.height + tile % self.down * step;
+        row(tiles.start / self.across)..row(tiles.end.div_ceil(self.across))
     }
 
     /// A tile's image, and its row and column among that image's tiles.
@@ -66,6 +73,11 @@ pub struct Tiles<'a> {
 impl<'a> Tiles<'a> {
     pub fn inputs(source: Source<'a>, grid: Grid, scheme: &'a Scheme) -> Self {
         Self { source, grid, transform: scheme.input, step: scheme.step, padding: scheme.padding }
+    }
+
+    /// What as many tiles again will read.
+    pub fn lines_after(self, tiles: &Range<usize>) -> Lines {
+        self.source.lines(self.grid.rows(&(tiles.end..tiles.end + tiles.len()), self.step, self.source.shape))
     }
 
     /// Fills a stack with a row a tile and a column a channel. Adds the pixels to `totals`, if there are any.

@@ -3,10 +3,11 @@
 use super::Scheme;
 use super::tiles::{Grid, STAGE, Stack, Tiles};
 use super::transform::Pitches;
+use crate::backend::cpu::ahead::{Ahead, Lines};
 use crate::backend::cpu::conv::shares::{self, Task};
 use crate::backend::cpu::conv::source::Source;
 use crate::backend::cpu::conv::{Setting, panel};
-use crate::backend::cpu::matrix::{Ahead, Matrix, Product};
+use crate::backend::cpu::matrix::{Matrix, Product};
 use crate::backend::cpu::memory::Frame;
 use crate::backend::cpu::parallel::{Cut, runs};
 use crate::backend::cpu::scratch::{Needs, Scratch};
@@ -79,6 +80,8 @@ pub fn run(
         let (gradient_points, pieces) = space.split_at_mut(gradient_stack.len(scheme.points()));
         for tiles in runs(share.clone(), block) {
             inputs.to_points(tiles.clone(), 0..channels, (input_points, input_stack), stage, None);
+            let later = [inputs.lines_after(&tiles), gradients.lines_after(&tiles), Lines::NONE];
+            let mut ahead = Ahead { soon: Lines::NONE, later };
             for (panel_index, own) in runs(0..filters.len(), panel).enumerate() {
                 let (part, totals) = (
                     filters.start + own.start..filters.start + own.end,
@@ -89,17 +92,13 @@ pub fn run(
                     let piece =
                         &mut pieces[if waits { (panel_index * chunks + index) * piece_len } else { 0 }..];
                     let first = own.start * shape.depth() + part.start * LANES;
-                    let mut ahead = Ahead::new(
-                        result,
-                        first,
-                        part.len() * LANES,
-                        channels * LANES,
-                        own.len() / LANES * super::TAPS,
-                    );
+                    ahead.soon = Lines::new(result, first..first + part.len() * LANES)
+                        .repeated(own.len() / LANES * super::TAPS, channels * LANES);
                     for (point, filter_point, is_first) in scheme.each_point() {
                         let start = filter_point * pitches.place;
                         if waits {
-                            ahead = Ahead::new(piece, start + pitches.place, pitches.place - LANES, 0, 1);
+                            ahead.soon =
+                                Lines::new(piece, start + pitches.place..start + 2 * pitches.place - LANES);
                         }
                         let left = &input_points[point * input_stack.pitches.place
                             + part.start / LANES * input_stack.pitches.group..];
