@@ -2,12 +2,14 @@
 
 use std::ops::Range;
 
+use pulp::Simd;
 use rayon::prelude::*;
 
 use super::memory::Frame;
 use super::norm::Affine;
 use super::parallel::with_optional;
-use super::vector::{Lanes, groups, lanewise, load, store, vectorised};
+use super::registers::challenge;
+use super::vector::{LANES, Lanes, groups, lanewise, load, prefetch, store, vectorised};
 use crate::tape::instruction::{AveragePool, MaxPool};
 use crate::tape::{Shape, Window};
 
@@ -26,101 +28,91 @@ fn covering(window: Window, position: usize, windows: usize) -> Range<usize> {
 }
 
 pub fn max(it: &MaxPool, frame: &Frame) {
-    let (large, small, window) = (it.large.shape, it.small.shape, it.window);
-    let (input, channels) = (frame.read::<f32>(it.large.buffer), small.channels);
+    let (input, line) = (frame.read(it.large.buffer), it.small.shape.width * it.small.shape.channels);
     let affine = it.normed.map(|it| Affine::new(it, frame));
     let winners = it.winners.map(|winners| frame.write(winners)).unwrap_or_default();
-    with_optional(
-        frame.write(it.small.buffer),
-        winners,
-        small.width * channels,
-        |row, output: &mut [f32], winners| {
-            vectorised!({
-                let (input, window, channels, line) = (input, window, channels, large.width * channels);
-                let (image, y) = (row / small.height, row % small.height);
-                let down = taps_inside(window, y, large.height);
-                let top = (image * large.height + y * window.stride + down.start - window.padding) * line;
-                for x in 0..small.width {
-                    let across = taps_inside(window, x, large.width);
-                    let first = top + (x * window.stride + across.start - window.padding) * channels;
-                    for at in groups(channels) {
-                        let affine = affine.as_ref().map(
-                            #[inline(always)]
-                            |affine| affine.group(at),
-                        );
-                        let mut best: Lanes = [f32::NEG_INFINITY; _];
-                        let mut taps: Lanes<u32> = [(down.start * window.size + across.start) as u32; _];
-                        for tap_y in down.clone() {
-                            let mut start = first + (tap_y - down.start) * line + at;
-                            for tap_x in across.clone() {
-                                let mut candidate = load(input, start);
-                                if let Some(affine) = affine {
-                                    candidate = affine.rectified(candidate);
-                                }
-                                challenge(
-                                    &mut best,
-                                    &mut taps,
-                                    candidate,
-                                    (tap_y * window.size + tap_x) as u32,
-                                );
-                                start += channels;
-                            }
-                        }
-                        store(output, x * channels + at, best);
-                        if !winners.is_empty() {
-                            store(winners, x * channels + at, lanewise(|lane| taps[lane] as u8));
-                        }
-                    }
-                }
-            });
-        },
-    );
+    with_optional(frame.write(it.small.buffer), winners, line, |row, output, winners| {
+        vectorised!(|simd| { max_row(simd, *it, input, affine, row, output, winners) });
+    });
 }
 
-/// A later candidate loses a tie, and NaN always wins.
 #[inline(always)]
-fn challenge(best: &mut Lanes, taps: &mut Lanes<u32>, candidate: Lanes, tap: u32) {
-    let wins = lanewise(|lane| (candidate[lane] > best[lane]) | candidate[lane].is_nan());
-    *best = lanewise(|lane| if wins[lane] { candidate[lane] } else { best[lane] });
-    *taps = lanewise(|lane| if wins[lane] { tap } else { taps[lane] });
-}
-
-/// Each pixel of the large map collects from the windows that cover it, so it is written once.
-pub fn max_gradient(it: &MaxPool, frame: &Frame) {
-    let (large, small, window) = (it.large.shape, it.small.shape, it.window);
-    let gradient = frame.read::<f32>(it.small.buffer);
-    let winners = frame.read::<u8>(it.winners.expect("a training pass keeps the winners"));
-    let rows = frame.write::<f32>(it.large.buffer).par_chunks_mut(large.width * small.channels);
-    rows.enumerate().for_each(|(row, result)| {
-        vectorised!({
-            let (gradient, winners, window, Shape { height, width, channels }) =
-                (gradient, winners, window, small);
-            let (image, y) = (row / large.height, row % large.height);
-            let down = covering(window, y, height);
-            for (x, result) in result.chunks_exact_mut(channels).enumerate() {
-                let across = covering(window, x, width);
-                for at in groups(channels) {
-                    let mut sum: Lanes = [0.0; _];
-                    for window_y in down.clone() {
-                        for window_x in across.clone() {
-                            let start = ((image * height + window_y) * width + window_x) * channels + at;
-                            let [tap_y, tap_x] = [
-                                y + window.padding - window_y * window.stride,
-                                x + window.padding - window_x * window.stride,
-                            ];
-                            let (gradient, winners): (Lanes, Lanes<u8>) =
-                                (load(gradient, start), load(winners, start));
-                            let tap = (tap_y * window.size + tap_x) as u8;
-                            sum = lanewise(|lane| {
-                                sum[lane] + if winners[lane] == tap { gradient[lane] } else { 0.0 }
-                            });
-                        }
+fn max_row(
+    simd: impl Simd,
+    it: MaxPool,
+    input: &[f32],
+    affine: Option<Affine>,
+    row: usize,
+    output: &mut [f32],
+    winners: &mut [u8],
+) {
+    let (large @ Shape { channels, .. }, small, window) = (it.large.shape, it.small.shape, it.window);
+    let (image, y) = (row / small.height, row % small.height);
+    let down = taps_inside(window, y, large.height);
+    for x in 0..small.width {
+        let across = taps_inside(window, x, large.width);
+        for at in groups(channels) {
+            let affine = affine.as_ref().map(
+                #[inline(always)]
+                |affine| affine.group(at),
+            );
+            let mut best = [f32::NEG_INFINITY; LANES];
+            let mut taps = [(down.start * window.size + across.start) as u32; LANES];
+            for tap_y in down.clone() {
+                let line = (image * large.height + y * window.stride + tap_y - window.padding) * large.width;
+                for tap_x in across.clone() {
+                    let start = (line + x * window.stride + tap_x - window.padding) * channels + at;
+                    prefetch(input.as_ptr().wrapping_add(start + window.stride * large.width * channels));
+                    let mut candidate = load(input, start);
+                    if let Some(affine) = affine {
+                        candidate = affine.rectified(candidate);
                     }
-                    store(result, at, sum);
+                    challenge(simd, &mut best, &mut taps, candidate, (tap_y * window.size + tap_x) as u32);
                 }
             }
-        });
-    });
+            store(output, x * channels + at, best);
+            if !winners.is_empty() {
+                store(winners, x * channels + at, lanewise(|lane| taps[lane] as u8));
+            }
+        }
+    }
+}
+
+/// Each pixel of the large map collects from the windows that cover it, so no two tasks write one element.
+pub fn max_gradient(it: &MaxPool, frame: &Frame) {
+    let gradient = frame.read(it.small.buffer);
+    let winners = frame.read(it.winners.expect("a training pass keeps the winners"));
+    let rows = frame.write(it.large.buffer).par_chunks_mut(it.large.shape.width * it.large.shape.channels);
+    rows.enumerate()
+        .for_each(|(row, result)| vectorised!({ gradient_row(*it, gradient, winners, row, result) }));
+}
+
+#[inline(always)]
+fn gradient_row(it: MaxPool, gradient: &[f32], winners: &[u8], row: usize, result: &mut [f32]) {
+    let (Shape { height, width, channels }, window) = (it.small.shape, it.window);
+    let (image, y) = (row / it.large.shape.height, row % it.large.shape.height);
+    let tap = |position: usize, index: usize| position + window.padding - index * window.stride;
+    let down = covering(window, y, height);
+    for (x, result) in result.chunks_exact_mut(channels).enumerate() {
+        let across = covering(window, x, width);
+        result.fill(0.0);
+        for window_y in down.clone() {
+            for window_x in across.clone() {
+                let start = ((image * height + window_y) * width + window_x) * channels;
+                let (gradient, winners) = (&gradient[start..][..channels], &winners[start..][..channels]);
+                let tap = (tap(y, window_y) * window.size + tap(x, window_x)) as u8;
+                for at in groups(channels) {
+                    let (sum, gradient, winners): (Lanes, Lanes, Lanes<u8>) =
+                        (load(result, at), load(gradient, at), load(winners, at));
+                    store(
+                        result,
+                        at,
+                        lanewise(|lane| sum[lane] + if winners[lane] == tap { gradient[lane] } else { 0.0 }),
+                    );
+                }
+            }
+        }
+    }
 }
 
 pub fn average(it: &AveragePool, frame: &Frame) {

@@ -30,10 +30,10 @@ fn get<T: Copy, V: Copy>(lanes: &Lanes<T>, index: usize) -> V {
 }
 
 #[inline(always)]
-fn set<S: Simd>(lanes: &mut Lanes, index: usize, value: S::f32s) {
-    assert!(index < count::<S>());
+fn set<T: Copy, V: Copy>(lanes: &mut Lanes<T>, index: usize, value: V) {
+    assert!((index + 1) * size_of::<V>() <= size_of_val(lanes));
     // SAFETY: it lies inside the lanes, and is a vector of their numbers.
-    unsafe { lanes.as_mut_ptr().cast::<S::f32s>().add(index).write_unaligned(value) }
+    unsafe { lanes.as_mut_ptr().cast::<V>().add(index).write_unaligned(value) }
 }
 
 /// factor · a + b.
@@ -41,7 +41,7 @@ fn set<S: Simd>(lanes: &mut Lanes, index: usize, value: S::f32s) {
 pub fn scaled_sum<S: Simd>(simd: S, factor: f32, a: Lanes, mut b: Lanes) -> Lanes {
     for index in 0..count::<S>() {
         let sum = simd.mul_add_e_f32s(simd.splat_f32s(factor), get(&a, index), get(&b, index));
-        set::<S>(&mut b, index, sum);
+        set(&mut b, index, sum);
     }
     b
 }
@@ -56,19 +56,36 @@ pub fn masked<S: Simd>(simd: S, mut values: Lanes, mask: Mask) -> Lanes {
             simd.splat_f32s(0.0),
             get(&values, index),
         );
-        set::<S>(&mut values, index, kept);
+        set(&mut values, index, kept);
     }
     values
 }
 
-/// Keeps the larger of each lane, and says where that was the later one. It loses a tie, and NaN always wins.
+/// Where a later candidate takes a maximum from an earlier one. It loses a tie, and NaN always wins.
+#[inline(always)]
+fn beats<S: Simd>(simd: S, later: S::f32s, earlier: S::f32s) -> S::m32s {
+    simd.or_m32s(simd.greater_than_f32s(later, earlier), simd.not_m32s(simd.equal_f32s(later, later)))
+}
+
+/// Keeps the larger of each lane in `best`, and notes the tap where that is the candidate.
+#[inline(always)]
+pub fn challenge<S: Simd>(simd: S, best: &mut Lanes, taps: &mut Lanes<u32>, candidate: Lanes, tap: u32) {
+    for index in 0..count::<S>() {
+        let (old, new) = (get(best, index), get(&candidate, index));
+        let wins = beats(simd, new, old);
+        set(best, index, simd.select_f32s(wins, new, old));
+        set(taps, index, simd.select_u32s(wins, simd.splat_u32s(tap), get(taps, index)));
+    }
+}
+
+/// Keeps the larger of each lane, and says where that was the later one.
 #[inline(always)]
 pub fn contest<S: Simd>(simd: S, mut earlier: Lanes, later: Lanes) -> (Lanes, Mask) {
     let mut won = simd.splat_u32s(0);
     for index in 0..count::<S>() {
         let (old, new) = (get(&earlier, index), get(&later, index));
-        let wins = simd.or_m32s(simd.greater_than_f32s(new, old), simd.not_m32s(simd.equal_f32s(new, new)));
-        set::<S>(&mut earlier, index, simd.select_f32s(wins, new, old));
+        let wins = beats(simd, new, old);
+        set(&mut earlier, index, simd.select_f32s(wins, new, old));
         // AVX-512 compares straight into a mask.
         if let (1, &[low, high]) = (count::<S>(), bytemuck::bytes_of(&wins)) {
             return (earlier, Mask::from_ne_bytes([low, high]));
