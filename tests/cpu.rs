@@ -212,6 +212,13 @@ fn winograd_covers_any_map() {
     }
 }
 
+#[test]
+fn a_handful_of_tiles_is_exact() {
+    for (batch, side) in [(1, 2), (3, 2), (1, 4), (1, 3), (2, 4), (1, 7), (1, 8)] {
+        assert_exact(batch, Shape::new(side, side, 80), 96, Window::centred(3, 1), MfmPool);
+    }
+}
+
 /// The batches of `validate` are too small to get the largest tiles.
 #[test]
 fn the_largest_tiles_are_exact() {

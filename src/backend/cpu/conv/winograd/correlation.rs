@@ -4,6 +4,7 @@
 
 use std::ops::Range;
 
+use super::few::{self, FEW, Operands};
 use super::tiles::{Grid, STAGE, Stack, Tiles};
 use super::transform::{Pitches, Positions};
 use super::{Scheme, Schemes, TAPS};
@@ -75,18 +76,20 @@ impl Correlation {
         self.filter_stack().len(self.scheme.filter_points())
     }
 
+    /// The tiles' inputs and their sums, at the points.
+    fn stacks(&self) -> [Stack; 2] {
+        [self.depth, self.panel].map(|columns| Stack::new(self.tasks[0].longest().max(FEW), columns))
+    }
+
     pub fn needs(&self) -> Needs {
-        let stack = |columns| Stack::new(self.tasks[0].longest(), columns).len(self.scheme.points());
-        let own = STAGE + stack(self.depth) + stack(self.panel);
-        Needs { per_thread: own + self.piece_len(), ..Needs::default() }
+        let stacks: usize = self.stacks().iter().map(|stack| stack.len(self.scheme.points())).sum();
+        Needs { per_thread: STAGE + stacks + self.piece_len(), ..Needs::default() }
     }
 
     pub fn run(&self, source: Source, weights: &[f32], sink: Sink, scratch: &Scratch) {
-        let (scheme, filter_pitches) = (self.scheme, self.filter_stack().pitches);
+        let (scheme, [input_stack, sum_stack]) = (self.scheme, self.stacks());
         let inputs = Tiles::inputs(source, self.grid, scheme);
         each_pair(self.tasks[0], self.tasks[1], |tiles, columns| {
-            let [input_stack, sum_stack] =
-                [self.depth, self.panel].map(|it| Stack::new(self.tasks[0].longest(), it));
             let mut space = scratch.per_thread.mine();
             let (stage, space) = space.split_at_mut(STAGE);
             let (points, space) = space.split_at_mut(input_stack.len(scheme.points()));
@@ -96,44 +99,71 @@ impl Correlation {
             let own = self.grid.rows(&tiles, scheme.output.positions, sink.shape);
             let [result, residual] =
                 if columns.len() == self.columns { sink.lines(own) } else { [Lines::NONE; 2] };
-            let mut ahead =
-                Ahead { soon: Lines::NONE, later: [residual, result, inputs.lines_after(&tiles)] };
+            let ahead =
+                &mut Ahead { soon: Lines::NONE, later: [residual, result, inputs.lines_after(&tiles)] };
             for panel in runs(columns, self.panel) {
-                for (index, depth) in runs(0..self.depth, self.chunk).enumerate() {
-                    let (next_depth, next_column) =
-                        if depth.end < self.depth { (depth.end, panel.start) } else { (0, panel.end) };
-                    ahead.soon = self.weights_of(weights, next_depth, next_column);
-                    self.filters_to_points(weights, depth.start, panel.start, piece, stage);
-                    for (point, filter_point, _) in scheme.each_point() {
-                        let start = filter_point * filter_pitches.place;
-                        let left = &points[point * input_stack.pitches.place
-                            + depth.start / LANES * input_stack.pitches.group..];
-                        let product = Product {
-                            rows: tiles.len(),
-                            depth: depth.len(),
-                            columns: panel.len(),
-                            left: Matrix::new(left, input_stack.pitches.group),
-                            transposed: false,
-                            right: Matrix::new(&piece[start..], filter_pitches.group),
+                if let Some(multiply) = scheme.few.filter(|_| few::suits(self.grid.len)) {
+                    for (group, column) in panel.clone().step_by(LANES).enumerate() {
+                        let weights = &weights[self.locate(0, column).0..];
+                        let operands = Operands {
+                            weights,
+                            channels: self.depth,
+                            inputs: points,
+                            pitches: input_stack.pitches,
                         };
-                        let result = &mut sums[point * sum_stack.pitches.place..];
-                        product.write(Matrix::new(result, sum_stack.pitches.group), index > 0, &mut ahead);
+                        multiply(
+                            &operands,
+                            &mut sums[group * sum_stack.pitches.group..],
+                            sum_stack.pitches.place,
+                        );
                     }
+                } else {
+                    self.multiply((points, tiles.len()), (weights, &panel), sums, [piece, stage], ahead);
                 }
                 for (index, tile) in tiles.clone().enumerate() {
-                    let points = &sums[index * LANES..];
-                    (scheme.output.from_points)(
-                        points,
-                        sum_stack.pitches,
-                        panel.len() / LANES,
-                        stage,
-                        panel.len(),
-                    );
+                    let (points, width) = (&sums[index * LANES..], panel.len());
+                    (scheme.output.from_points)(points, sum_stack.pitches, width / LANES, stage, width);
                     // SAFETY: the cuts give each pair of a tile and a column to one task.
                     unsafe { self.finish(tile, panel.clone(), stage, &sink) };
                 }
             }
         });
+    }
+
+    /// Sets the sums of so many tiles and one panel, taking the filters to the points a piece at a time.
+    fn multiply(
+        &self,
+        (points, tiles): (&[f32], usize),
+        (weights, panel): (&[f32], &Range<usize>),
+        sums: &mut [f32],
+        [piece, stage]: [&mut [f32]; 2],
+        ahead: &mut Ahead,
+    ) {
+        let ([left, result], right) = (self.stacks().map(|it| it.pitches), self.filter_stack().pitches);
+        for depth in runs(0..self.depth, self.chunk) {
+            let (next_depth, next_column) =
+                if depth.end < self.depth { (depth.end, panel.start) } else { (0, panel.end) };
+            ahead.soon = self.weights_of(weights, next_depth, next_column);
+            self.filters_to_points(weights, depth.start, panel.start, piece, stage);
+            for (point, filter_point, _) in self.scheme.each_point() {
+                let product = Product {
+                    rows: tiles,
+                    depth: depth.len(),
+                    columns: panel.len(),
+                    left: Matrix::new(
+                        &points[point * left.place + depth.start / LANES * left.group..],
+                        left.group,
+                    ),
+                    transposed: false,
+                    right: Matrix::new(&piece[filter_point * right.place..], right.group),
+                };
+                product.write(
+                    Matrix::new(&mut sums[point * result.place..], result.group),
+                    depth.start > 0,
+                    ahead,
+                );
+            }
+        }
     }
 
     /// Where the first tap of a piece starts in the weights, and the distance between taps.

@@ -2,6 +2,7 @@
 //! the convolution is one matrix product a point, and the products are taken back.
 
 mod correlation;
+mod few;
 mod tables;
 mod tiles;
 mod transform;
@@ -12,8 +13,9 @@ use ndarray::Array2;
 use crate::tape::Window;
 use crate::tape::instruction::ConvShape;
 pub use correlation::Correlation;
+use few::{FEW, Operands};
 use tables::*;
-use transform::{Transform, transform};
+use transform::Transform;
 
 /// The taps of a filter.
 const TAPS: usize = 9;
@@ -26,6 +28,8 @@ pub struct Scheme {
     /// From one tile's input to the next one's, and how far the first starts before the map.
     step: usize,
     padding: usize,
+    /// For a batch of at most [`FEW`] tiles.
+    few: Option<fn(&Operands, &mut [f32], usize)>,
 }
 
 impl Scheme {
@@ -57,7 +61,7 @@ pub struct Magnitudes {
 }
 
 impl From<&Scheme> for Magnitudes {
-    fn from(&Scheme { input, filter, output, step, padding }: &Scheme) -> Self {
+    fn from(&Scheme { input, filter, output, step, padding, .. }: &Scheme) -> Self {
         let [input, filter, output] = [input, filter, output].map(|table| {
             let entry =
                 |(point, position): (usize, usize)| table.magnitude(point.min(table.points - 1), position);
@@ -73,29 +77,38 @@ pub struct Schemes {
     backward: Scheme,
 }
 
-macro_rules! scheme {
-    ($input:expr, $filter:expr, $output:expr, step $step:expr, padding $padding:expr) => {
-        Scheme {
-            input: &transform!($input),
-            filter: &transform!($filter),
-            output: &transform!($output),
-            step: $step,
-            padding: $padding,
+/// Calls a function that is compiled for one table.
+macro_rules! with_table {
+    ($($function:ident)::+, $table:expr) => {{
+        struct Own;
+        impl transform::Constant for Own {
+            const TABLE: Table = $table;
         }
+        $($function)::+::<Own>
+    }};
+}
+
+macro_rules! transform {
+    ($table:expr) => {
+        &const { with_table!(Transform::of, $table)() }
     };
 }
 
-static TWO: Schemes = {
-    let forward = scheme!(TWO_INPUT, TWO_FILTER, TWO_OUTPUT, step 2, padding 1);
-    Schemes { backward: Scheme { ..forward }, forward }
-};
-static FOUR: Schemes = {
-    let forward = scheme!(FOUR_INPUT, FOUR_FILTER, FOUR_OUTPUT, step 4, padding 1);
-    Schemes { backward: Scheme { ..forward }, forward }
-};
+macro_rules! at_stride_one {
+    ($input:expr, $filter:expr, $output:expr) => {{
+        let (input, filter, output) = (transform!($input), transform!($filter), transform!($output));
+        let backward = Scheme { input, filter, output, step: $output.positions, padding: 1, few: None };
+        Schemes { forward: Scheme { few: Some(with_table!(few::multiply, $filter)), ..backward }, backward }
+    }};
+}
+
+static TWO: Schemes = at_stride_one!(TWO_INPUT, TWO_FILTER, TWO_OUTPUT);
+static FOUR: Schemes = at_stride_one!(FOUR_INPUT, FOUR_FILTER, FOUR_OUTPUT);
 static STRIDED: Schemes = {
-    let forward = scheme!(STRIDED_INPUT, STRIDED_FILTER, STRIDED_OUTPUT, step 8, padding 1);
-    let (input, output) = (&transform!(SPREAD_INPUT), &transform!(SPREAD_OUTPUT));
+    let (input, filter, output) =
+        (transform!(STRIDED_INPUT), transform!(STRIDED_FILTER), transform!(STRIDED_OUTPUT));
+    let forward = Scheme { input, filter, output, step: 8, padding: 1, few: None };
+    let (input, output) = (transform!(SPREAD_INPUT), transform!(SPREAD_OUTPUT));
     Schemes { backward: Scheme { input, output, step: 4, padding: 0, ..forward }, forward }
 };
 
@@ -140,7 +153,12 @@ impl Algorithm {
         let Some(Schemes { forward: scheme, .. }) = self.schemes(shape) else {
             return batch * shape.sums.pixels() * shape.depth() * filters;
         };
-        let points = tiles::Grid::new(shape.sums, scheme, batch).len * scheme.points();
+        let tiles = tiles::Grid::new(shape.sums, scheme, batch).len;
+        if few::suits(tiles) && scheme.few.is_some() {
+            // Making the filters' points in registers costs as much as two tiles.
+            return (FEW + 2) * scheme.points() * channels * filters;
+        }
+        let points = tiles * scheme.points();
         points * (channels * filters + POINT * (channels + filters))
             + POINT * scheme.filter_points() * channels * filters
     }

@@ -62,7 +62,7 @@ pub struct Pitches {
 }
 
 impl Pitches {
-    fn reach(self, side: usize, groups: usize) -> usize {
+    pub fn reach(self, side: usize, groups: usize) -> usize {
         (side * side - 1) * self.place + (groups - 1) * self.group + LANES
     }
 }
@@ -93,17 +93,6 @@ impl Transform {
     }
 }
 
-macro_rules! transform {
-    ($table:expr) => {{
-        struct Own;
-        impl transform::Constant for Own {
-            const TABLE: Table = $table;
-        }
-        Transform::of::<Own>()
-    }};
-}
-pub(super) use transform;
-
 /// A loop with a constant index, so that a tile stays in registers and zeros cost nothing.
 macro_rules! unrolled {
     ($index:ident < $count:expr, $body:block) => {
@@ -117,7 +106,9 @@ macro_rules! unrolled {
     };
 }
 
-type Line<S> = [<S as Simd>::f32s; MOST];
+pub(super) use unrolled;
+
+pub type Line<S> = [<S as Simd>::f32s; MOST];
 
 fn to_points<T: Constant>(positions: &Positions, groups: usize, points: &mut [f32], pitches: Pitches) {
     assert!(groups > 0 && pitches.reach(T::TABLE.points, groups) <= points.len());
@@ -176,11 +167,11 @@ unsafe fn tile_to_points<T: Constant, S: Simd>(
             // SAFETY: the caller vouches for it.
             column[y] = unsafe { positions[y][X].add(at).cast::<S::f32s>().read_unaligned() };
         }
-        let column = butterflies::<T, S>(simd, multiply::<T, S, false>(simd, column));
+        let column = line_to_points::<T, S>(simd, column);
         unrolled!(Y < T::TABLE.points, { half[Y][X] = column[Y] });
     });
     unrolled!(Y < T::TABLE.points, {
-        let row = butterflies::<T, S>(simd, multiply::<T, S, false>(simd, half[Y]));
+        let row = line_to_points::<T, S>(simd, half[Y]);
         for x in 0..T::TABLE.points {
             // SAFETY: the caller vouches for it.
             unsafe { target.cast::<S::f32s>().write_unaligned(row[x]) };
@@ -219,6 +210,11 @@ unsafe fn tile_from_points<T: Constant, S: Simd>(
             };
         }
     });
+}
+
+#[inline(always)]
+pub fn line_to_points<T: Constant, S: Simd>(simd: S, line: Line<S>) -> Line<S> {
+    butterflies::<T, S>(simd, multiply::<T, S, false>(simd, line))
 }
 
 #[inline(always)]
