@@ -14,8 +14,8 @@ mod memory;
 mod op;
 mod parameter;
 mod plan;
+mod recompute;
 mod record;
-mod thrift;
 
 pub use feed::{FEED_SLOTS, LossTerms, Mined, Noise, Sample, StepRates, StepState};
 pub use forward::Selection;
