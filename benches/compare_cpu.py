@@ -20,6 +20,8 @@ AVX2_ONLY = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    # PyTorch would take code that it generated for wider vectors from its usual cache, and crash.
+    "TORCHINDUCTOR_CACHE_DIR": str(Path(__file__).parents[1] / "target" / "inductor-avx2"),
 }
 MEMORY_BATCH = 128
 
@@ -56,7 +58,9 @@ CASES = [
 @dataclass(frozen=True)
 class Result:
     speed: float
+    # The process's peak, and the part of it that came after the imports.
     memory: int
+    job_memory: int
 
 
 def run(command: list[str], case: Case) -> tuple[str, int]:
@@ -76,16 +80,19 @@ def run(command: list[str], case: Case) -> tuple[str, int]:
 
 def engine(program: str, case: Case, *flags: str) -> Result:
     printed, memory = run([program, "profile", "--json", *flags], case)
-    return Result(json.loads(printed)[0]["images_per_second"], memory)
+    return Result(json.loads(printed)[0]["images_per_second"], memory, memory)
 
 
 def peer(setup: str, case: Case) -> Result:
-    """The better of the two layouts in eager f32. Channels last always wins in the others."""
+    """The better of the two layouts in eager f32. The other set-ups take channels last."""
     layouts = ["channels-last", "contiguous"] if setup == "f32-eager" else ["channels-last"]
     commands = [[sys.executable, str(PEER), "--brief", "--setup", setup, "--layout", it] for it in layouts]
-    rows = [json.loads(run(command, case)[0]) for command in commands]
+    runs = [run(command, case) for command in commands]
+    rows = [json.loads(printed) for printed, _ in runs]
     return Result(
-        max(row["images_per_second"] for row in rows), min(row["peak_memory_bytes"] for row in rows)
+        max(row["images_per_second"] for row in rows),
+        min(memory for _, memory in runs),
+        min(row["peak_memory_bytes"] for row in rows),
     )
 
 
@@ -109,12 +116,14 @@ def compare(program: str, cases: list[Case]) -> None:
         speeds = [f"{it.speed:.1f}" for it in [own, *others]]
         print_row(case.name(), *speeds, *(f"{ratio:.2f}" for ratio in ratios))
         if case.batch == MEMORY_BATCH:
-            memories.append((case, own.memory, [min(it.memory for it in pair) for pair in by_precision]))
+            least = [min(it.memory for it in pair) for pair in by_precision]
+            memories.append((case, own.memory, [*least, min(it.job_memory for it in by_precision[0])]))
     if memories:
-        print_header("Peak MiB", "facekiln", "least f32", "least bf16", "share of f32", "share of bf16")
+        print_header("Peak MiB (facekiln's share)", "facekiln", "f32", "bf16", "f32 less its imports")
     for case, held, least in memories:
-        sizes = [f"{it / 2**20:.0f}" for it in [held, *least]]
-        print_row(case.name(), *sizes, *(f"{held / it:.2f}" for it in least))
+        print_row(
+            case.name(), f"{held / 2**20:.0f}", *(f"{it / 2**20:.0f} ({held / it:.2f})" for it in least)
+        )
 
 
 def scale(program: str, cases: list[Case]) -> None:
