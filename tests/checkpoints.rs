@@ -121,7 +121,7 @@ fn a_checkpoint_holds_parameters_as_pytorch_does() {
 
 #[test]
 fn a_checkpoint_of_version_1_opens_whole_and_goes_on() {
-    let (tiny, bytes) = (with_all_state(), include_bytes!("data/checkpoint-version-1.safetensors"));
+    let (tiny, bytes) = (with_all_state(), include_bytes!("fixtures/checkpoint-version-1.safetensors"));
     assert_loads_whole(&tiny, CPU, bytes);
     // The file is of step 7 of this same run, so only rounding may part the two.
     let (resumed, unbroken) = (tiny.run(CPU, Some(bytes), 0), tiny.run(CPU, None, 0));

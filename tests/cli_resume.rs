@@ -113,7 +113,9 @@ fn a_run_goes_on_from_within_an_epoch_and_once_finished_stays_as_it_is() {
         again.assert_ends(0, &["has already finished"]);
         assert_eq!(timeless(&again), timeless(&resumed));
     }
-    workspace.run(&format!("{RESUME} --steps 9")).assert_ends(1, &["--steps was 8 and is now 9"]);
+    workspace
+        .run(&format!("{RESUME} --steps 9"))
+        .assert_ends(1, &["--steps was 8 and is now 9", "--init \"run/model.safetensors\" to train"]);
     fs::remove_file(workspace.path("moved/p0/0.pgm")).unwrap();
     workspace.run(&format!("{RESUME} moved")).assert_ends(1, &["\"p0/0.pgm\" is gone"]);
     assert_eq!(files(&workspace, "run"), before);
@@ -122,6 +124,19 @@ fn a_run_goes_on_from_within_an_epoch_and_once_finished_stays_as_it_is() {
         fs::remove_file(workspace.path(name)).unwrap();
     }
     assert_eq!(workspace.run(RESUME).json()["model_file"], "run/model.safetensors");
+}
+
+#[test]
+fn a_finished_run_keeps_its_latest_checkpoint() {
+    let workspace = workspace();
+    workspace.run(&format!("{RUN} --steps 8 --out run --checkpoint-every 5")).json();
+    let (config, saved) = (workspace.read("run/config.toml"), workspace.read(LATEST));
+    // As if the timer had saved both.
+    workspace.write("run/config.toml", String::from_utf8_lossy(&config).replace("checkpoint-every", "#"));
+    workspace.write(PREVIOUS, &saved);
+    fs::remove_file(workspace.path("run/model.safetensors")).unwrap();
+    assert_finishes(&workspace, RESUME, &["resuming after step 5"]);
+    assert!(workspace.read(LATEST) == saved);
 }
 
 #[test]

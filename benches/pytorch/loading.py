@@ -22,14 +22,16 @@ IMAGES_A_PERSON = 50
 CORES = len(os.sched_getaffinity(0))
 
 
-def copy_photos(photos: Path, side: int | None, folder: Path) -> list[Path]:
+def copy_photos(photos: Path, side: int | None, progressive: bool, folder: Path) -> list[Path]:
     copies = []
     for index, photo in enumerate(sorted(photos.rglob("*.jpg"))):
         copies.append(folder / f"{index}.jpg")
-        if side is None:
+        if side is None and not progressive:
             copies[-1].write_bytes(photo.read_bytes())
+        elif side is None:
+            Image.open(photo).save(copies[-1], quality="keep", progressive=True)
         else:
-            Image.open(photo).resize((side, side)).save(copies[-1], quality=90)
+            Image.open(photo).resize((side, side)).save(copies[-1], quality=90, progressive=progressive)
     return copies
 
 
@@ -76,12 +78,13 @@ def main() -> None:
     parser.add_argument("photos", type=Path)
     parser.add_argument("--count", type=int, nargs="+", default=[10_000])
     parser.add_argument("--side", type=int, help="encodes the photos again at this size, at quality 90")
+    parser.add_argument("--progressive", action="store_true", help="encodes the photos again as progressive")
     parser.add_argument("--input", default="64x64x1")
     parser.add_argument("--rounds", type=int, default=3, help="the best is reported")
     parser.add_argument("--alone", action="store_true", help="leaves torchvision out")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        photos = copy_photos(options.photos, options.side, Path(scratch))
+        photos = copy_photos(options.photos, options.side, options.progressive, Path(scratch))
         for count in options.count:
             folder = Path(scratch, f"set{count}")
             link_set(photos, count, folder)

@@ -29,14 +29,14 @@ impl Earlier {
         let over_config = |flags: Flags| flags.over_file(&folder.config_path()).and_then(Settings::new);
         let saved = over_config(Flags::default())?;
         let settings = over_config(Flags { tuned: None, ..given.clone() }).map_err(Failure::Usage)?;
-        check_settings(&saved, &settings, out)?;
+        check_settings(&saved, &settings, out, &folder)?;
 
         let checkpoint = if folder.is_finished() { None } else { folder.checkpoint()? };
         if let Some(Checkpoint { run, .. }) = &checkpoint {
             // Someone may have edited config.toml, or brought in another run's checkpoint.
             let trained =
                 run.read_settings().with_context(|| format!("cannot use the checkpoint in {out:?}"))?;
-            check_settings(&trained, &settings, out)?;
+            check_settings(&trained, &settings, out, &folder)?;
         }
         Ok(Some((Self { folder, checkpoint }, settings)))
     }
@@ -69,13 +69,15 @@ impl Earlier {
     }
 }
 
-fn check_settings(before: &Settings, now: &Settings, out: &Path) -> Result<()> {
+fn check_settings(before: &Settings, now: &Settings, out: &Path, folder: &RunFolder) -> Result<()> {
     let changes = before.changes_to(now)?;
+    let weights = folder.is_finished().then(|| folder.model_path()).or_else(|| folder.checkpoint_path());
+    let further = weights.map(|path| format!(", and --init {path:?} to train these weights further"));
     ensure!(
         changes.is_empty(),
-        "cannot resume {out:?} with other settings: {}. For a new run give another --out, and --init to start \
-         from these weights",
-        changes.join("; ")
+        "cannot resume {out:?} with other settings: {}. For a new run give another --out without --resume{}",
+        changes.join("; "),
+        further.unwrap_or_default()
     );
     Ok(())
 }

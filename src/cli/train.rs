@@ -205,9 +205,7 @@ fn train(
         data: &data,
         outcome: &outcome,
     };
-    folder
-        .finish(&figures, &model, settings.checkpoint_every().is_some())
-        .map_err(|error| advise(error, out, &folder))?;
+    folder.finish(&figures, &model).map_err(|error| advise(error, out, &folder))?;
     Ok(Summary::new(Some(figures), started, &folder))
 }
 

@@ -72,14 +72,18 @@ fn grey(image: DynamicImage) -> Vec<u8> {
     let colours = colours.as_chunks().0;
     let mut levels = vec![0; colours.len()];
     // Only with wider vectors than every x86 has does the compiler vectorise this loop.
-    pulp::Arch::new()
-        .dispatch(|| levels.iter_mut().zip(colours).for_each(|(level, &colour)| *level = bt601(colour)));
+    pulp::Arch::new().dispatch(|| {
+        // Copied as one value, a pixel would be gathered byte by byte, which takes over twice as long.
+        for (level, &[red, green, blue]) in levels.iter_mut().zip(colours) {
+            *level = bt601(red, green, blue);
+        }
+    });
     levels
 }
 
 #[inline(always)]
-pub(super) fn bt601(colour: [u8; 3]) -> u8 {
-    let [red, green, blue] = colour.map(u32::from);
+pub(super) fn bt601(red: u8, green: u8, blue: u8) -> u8 {
+    let (red, green, blue) = (u32::from(red), u32::from(green), u32::from(blue));
     ((299 * red + 587 * green + 114 * blue + 500) / 1000) as u8
 }
 

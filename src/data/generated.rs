@@ -93,7 +93,7 @@ fn photograph(patches: &[Ellipse], random: &mut Random, shape: Shape, image: &mu
         let grain = draw(-0.02, 0.02);
         let bytes = colour.map(|part| ((part * (exposure + side_light * x) + grain) * 255.0).round() as u8);
         match pixel {
-            [grey] => *grey = bt601(bytes),
+            [grey] => *grey = bt601(bytes[0], bytes[1], bytes[2]),
             _ => pixel.iter_mut().zip(bytes).for_each(|(channel, byte)| *channel = byte),
         }
     }

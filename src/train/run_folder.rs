@@ -166,14 +166,14 @@ impl RunFolder {
         whole_file::create_after(&path, &checkpoint.to_bytes()?, make_way)
     }
 
-    /// Saves the result and the model, and then removes the checkpoints, but for the latest if it is wanted.
-    pub fn finish(&self, result: &impl Serialize, model: &ModelFile, keeps_checkpoint: bool) -> Result<()> {
+    /// Saves the result and the model, and then removes the checkpoint that was in reserve.
+    pub fn finish(&self, result: &impl Serialize, model: &ModelFile) -> Result<()> {
         let path = self.path.join(RESULT);
         whole_file::create_after(&path, &json_lines([result])?, || {
             unless_absent(fs::remove_file(&path)).map(drop)
         })?;
         model.save(&self.model_path())?;
-        for spent in self.checkpoint_paths().skip(keeps_checkpoint.into()) {
+        for spent in self.checkpoint_paths().skip(1) {
             _ = fs::remove_file(spent);
         }
         Ok(())

@@ -47,6 +47,21 @@ fn train_beside_test_or_val_is_the_split() {
 }
 
 #[test]
+fn a_train_folder_of_people_is_never_taken_for_one_person() {
+    let named = ["a/training_set/s1/1", "a/training_set/s2/1", "a/Test Data/s1/1"];
+    let workspace = with_dots(&[&named[..], &["b/train/s1/1", "b/train/s2/1", "b/eval/s1/1"]].concat());
+    assert_eq!(summary(&read(&workspace, "a")), "s1=3* s1=1 s2=2");
+    assert_refused(&workspace, "b", "b/eval\" beside it is no test or val folder");
+}
+
+#[test]
+fn a_readme_that_names_an_image_is_no_list() {
+    let workspace = with_dots(&["f/s1.gif", "f/s1.sad", "f/s2.sad"]);
+    workspace.write("f/Readme.txt", "s1.gif is lit from the centre");
+    assert_eq!(summary(&read(&workspace, "f")), "s1=1 s1=2 s2=3");
+}
+
+#[test]
 fn a_sets_own_split_is_trained_on_without_its_leaks_and_strangers() {
     let workspace = with_dots(&["f/train/a/1", "f/train/a/2", "f/train/b/1", "f/test/b/2", "f/test/c/1"]);
     workspace.write("f/test/a/copy", dot(2));
@@ -141,8 +156,10 @@ fn names_that_are_not_utf8_stay_different_people() {
 
 #[test]
 fn a_progressive_jpeg_that_is_cut_anywhere_is_unreadable_even_if_it_is_closed() {
-    assert_only_the_whole_is_read(include_bytes!("progressive.jpg"));
-    assert_only_the_whole_is_read(include_bytes!("progressive-restarts.jpg"));
+    assert_only_the_whole_is_read(include_bytes!("../fixtures/progressive.jpg"));
+    assert_only_the_whole_is_read(include_bytes!("../fixtures/progressive-restarts.jpg"));
+    assert_only_the_whole_is_read(include_bytes!("../fixtures/progressive-bands.jpg"));
+    assert_only_the_whole_is_read(include_bytes!("../fixtures/progressive-means-last.jpg"));
 }
 
 fn assert_only_the_whole_is_read(whole: &[u8]) {

@@ -87,9 +87,9 @@ fn seeds() -> Vec<Seed> {
         file("archive", liblzma::encode_all(&tar(&members)[..], 0).unwrap()),
         ("archive", "archive", tar(&members), resealed),
         ("archive", "archive", tar(&members), |tar| gzip(&resealed(tar))),
-        image(include_bytes!("progressive-restarts.jpg").into()),
-        image(include_bytes!("palette.tif").into()),
-        image(include_bytes!("grey-alpha.tif").into()),
+        image(include_bytes!("../fixtures/progressive-restarts.jpg").into()),
+        image(include_bytes!("../fixtures/palette.tif").into()),
+        image(include_bytes!("../fixtures/grey-alpha.tif").into()),
     ];
     let picture = DynamicImage::from(RgbImage::from_fn(9, 7, |x, y| [x as u8 * 25, y as u8 * 30, 9].into()));
     for format in ["jpg", "png", "ppm", "gif", "bmp", "tif", "webp"] {

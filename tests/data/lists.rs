@@ -45,6 +45,8 @@ fn a_label_is_a_name() {
 #[test]
 fn a_column_or_a_pair_of_lists_gives_the_split() {
     assert_reads("path,split,who\nimg/a 1.pgm,train,a\nimg/b.pgm,Test,a\n", "a=1 a=2*");
+    assert_reads("path,label,phase\nimg/a 1.pgm,a,train\nimg/b.pgm,a,val\n", "a=1 a=2*");
+    assert_reads("path,name,age\nimg/a 1.pgm,Val,30\nimg/b.pgm,Dev,40\n", "Dev=2 Val=1");
     assert_reads("path label split\nimg/a 1.pgm a train\nimg/b.pgm a val\n", "a=1 a=2*");
     let workspace = with_dots(&IMAGES);
     workspace.write("train.txt", "img/a 1.pgm a\nimg/b.pgm b");
@@ -57,10 +59,28 @@ fn a_column_or_a_pair_of_lists_gives_the_split() {
 }
 
 #[test]
+fn a_faulty_list_in_a_folder_is_named_with_its_cause() {
+    let (workspace, faulty) = (with_dots(&IMAGES), "img/b.pgm a 10 20");
+    let assert_named = |list: &str, expected| {
+        let data = read(&workspace, "");
+        assert_eq!(summary(&data), expected);
+        let [fault] = &data.ignored.unreadable[..] else { panic!("{:?}", data.ignored) };
+        assert!(fault.path.ends_with(list) && fault.cause.contains("line 1 has more"), "{fault}");
+    };
+    workspace.write("val.txt", faulty);
+    assert_named("val.txt", "img=1 img=2 img=3");
+    workspace.write("train.txt", "img/a 1.pgm a\nimg/b.pgm b");
+    assert_named("val.txt", "a=1 b=2");
+    workspace.write("val.txt", "img/a 1.pgm a\nimg/b.pgm b");
+    workspace.write("train.txt", faulty);
+    assert_refused(&workspace, "", "train.txt\": line 1 has more");
+}
+
+#[test]
 fn a_list_that_could_mean_two_things_is_refused_with_the_line() {
     let workspace = with_dots(&IMAGES);
     let long = format!("img/b.pgm 1\n{} 1", "x".repeat(70_000));
-    let lists: [(&[u8], &str); 11] = [
+    let lists: [(&[u8], &str); 12] = [
         (b"img/b.pgm\nimg/c.happy\n", "line 1 has a path but no label"),
         (b"\nimg/b.pgm 10 20 30\n", "line 2 has more than a path and a label"),
         (b"img/b.pgm img/b.pgm 1\n", "line 1 has more than a path and a label"),
@@ -68,6 +88,7 @@ fn a_list_that_could_mean_two_things_is_refused_with_the_line() {
         (b"path,label\nimg/b.pgm,Bob\nimg/c.happy,Lee, Ann\n", "line 3 has 3 cells, not 2"),
         (b"path,label,notes\nimg/b.pgm,a,x\nimg/b.pgm,a,\"x\nimg/c.happy,b,y\n", "line 3 opens a quote"),
         (b"path,label,split\nimg/b.pgm,a,train\nimg/c.happy,a,later\n", "line 3 has \"later\""),
+        (b"path,label,partition\nimg/b.pgm,a,0\nimg/c.happy,a,2\n", "line 2 has \"0\""),
         (b"img/b.pgm J\xF6rg\nimg/c.happy J\xFCrg\n", "line 1 is not UTF-8"),
         (long.as_bytes(), "line 2 is past the limit"),
         (b"Dear diary\n", "no list of images"),

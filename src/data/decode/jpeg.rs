@@ -8,35 +8,34 @@ use zune_jpeg::zune_core::bytestream::ZCursor;
 use zune_jpeg::zune_core::colorspace::ColorSpace;
 use zune_jpeg::zune_core::options::DecoderOptions;
 
+use super::progressive::{Frame, Scan};
 use super::{Stored, check_size};
 
 const BASELINE_FRAME: u8 = 0xC0;
 const PROGRESSIVE_FRAME: u8 = 0xC2;
+const HUFFMAN_TABLES: u8 = 0xC4;
 const END_OF_IMAGE: u8 = 0xD9;
 const START_OF_SCAN: u8 = 0xDA;
-const FIRST_RESTART: u8 = 0xD0;
-/// A byte of set bits, as coded data spells it. No Huffman code is all ones.
-const ONES: [u8; 2] = [0xFF, 0x00];
+const RESTART_INTERVAL: u8 = 0xDD;
+
+/// A file's headers, up to the scan that completes the picture.
+struct Outline<'a> {
+    /// `None` unless it is progressive.
+    frame: Option<Frame>,
+    scans: Vec<Scan<'a>>,
+    /// The file's end, if no marker follows the last scan.
+    open_end: &'a [u8],
+}
 
 pub fn decode(bytes: &[u8]) -> Result<Stored> {
     let decoded = decode_strictly(bytes)?;
     // Even the strict decoder takes any number of scans for a whole picture.
-    let (scan, is_progressive) =
-        last_scan(bytes).context("the JPEG is truncated: it lacks some of its scans")?;
-    match next_marker(scan) {
-        // It also makes up the rest of a progressive scan from zeros. A whole one reads the same before ones.
-        Some(end) if is_progressive => {
-            let (ones, restart) = (ONES.repeat(16), next_restart(&scan[..end]));
-            let coded = &bytes[..bytes.len() - scan.len() + end];
-            let again =
-                decode_strictly(&[coded, &ones, &[0xFF, restart], &ones, &[0xFF, END_OF_IMAGE]].concat());
-            let is_whole = again.is_ok_and(|again| again.0.as_bytes() == decoded.0.as_bytes());
-            ensure!(is_whole, "the JPEG is truncated in its last scan");
-        }
-        // A broken download leaves a file of the full length, and zeros decode as a pattern.
-        None => ensure!(!scan.ends_with(&[0; 64]), "the JPEG is truncated: it ends in zeros"),
-        Some(_) => {}
-    }
+    let Outline { frame, scans, open_end } =
+        outline(bytes).context("the JPEG is truncated: it lacks some of its scans")?;
+    // A broken download leaves a file of the full length, and zeros decode as a pattern.
+    ensure!(!open_end.ends_with(&[0; 64]), "the JPEG is truncated: it ends in zeros");
+    let is_whole = frame.is_none_or(|frame| frame.check_last(&scans).is_some());
+    ensure!(is_whole, "the JPEG is truncated or damaged in one of its scans");
     Ok(decoded)
 }
 
@@ -62,42 +61,59 @@ fn decode_strictly(bytes: &[u8]) -> Result<Stored> {
     Ok((image.context("the JPEG has too few pixels")?, orientation.unwrap_or(Orientation::NoTransforms)))
 }
 
-/// The file from the first coded byte of the scan that completes the picture, and whether it is progressive.
-fn last_scan(jpeg: &[u8]) -> Option<(&[u8], bool)> {
+fn outline(jpeg: &[u8]) -> Option<Outline<'_>> {
     // For each component, one bit for each of the 64 coefficients that is still to be finished.
-    let (mut unfinished, mut is_progressive) = (Vec::new(), false);
+    let mut unfinished = Vec::new();
+    let (mut frame, mut scans, mut tables, mut interval) = (None, Vec::new(), [[&[][..]; 16]; 2], 0);
+    let number = |high, low| usize::from(u16::from_be_bytes([high, low]));
+    let nibbles = |byte: u8| [byte >> 4, byte & 15].map(usize::from);
     let mut rest = jpeg;
-    while let Some((marker, body)) = next_segment(&mut rest) {
+    while let Some((marker, mut body)) = next_segment(&mut rest) {
         match (marker, body) {
-            (BASELINE_FRAME..=PROGRESSIVE_FRAME, [_, _, _, _, _, _, components @ ..]) => {
-                unfinished = components.iter().step_by(3).take(4).map(|&id| (id, u64::MAX)).collect();
-                is_progressive = marker == PROGRESSIVE_FRAME;
+            (BASELINE_FRAME..=PROGRESSIVE_FRAME, &[_, tall, down, wide, across, _, ref components @ ..]) => {
+                let components = components.as_chunks().0.iter().take(4);
+                let components: Vec<_> =
+                    components.map(|&[id, sampling, _]| (id, nibbles(sampling))).collect();
+                unfinished = components.iter().map(|&(id, _)| (id, u64::MAX)).collect();
+                let size = [number(wide, across), number(tall, down)];
+                frame = (marker == PROGRESSIVE_FRAME).then_some(Frame { size, components });
             }
-            (START_OF_SCAN, [_, components @ .., first, last, bits]) => {
-                let finished = match (is_progressive, bits.trailing_zeros() >= 4) {
-                    (false, _) => u64::MAX,
-                    (true, false) => 0,
-                    (true, true) => (*first..=*last.min(&63)).fold(0, |band, index| band | (1 << index)),
-                };
+            (HUFFMAN_TABLES, _) => {
+                while let Some((&[name, ref counts @ ..], after)) = body.split_first_chunk::<17>() {
+                    let symbols: usize = counts.iter().copied().map(usize::from).sum();
+                    let ([class, slot], symbols) = (nibbles(name), symbols.min(after.len()));
+                    (tables[class % 2][slot], body) = body[1..].split_at(counts.len() + symbols);
+                }
+            }
+            (RESTART_INTERVAL, &[high, low]) => interval = number(high, low),
+            (START_OF_SCAN, &[_, ref components @ .., first, last, bits]) => {
+                let band = (first..=last.min(63)).fold(0, |band, index| band | (1 << index));
+                let ([known_bits, bits_to_come], class) = (nibbles(bits), usize::from(first > 0));
+                let components = components.as_chunks().0.iter();
+                let components: Vec<_> =
+                    components.map(|&[id, slots]| (id, tables[class][nibbles(slots)[class]])).collect();
                 for (id, coefficients) in &mut unfinished {
-                    if components.iter().step_by(2).any(|scanned| scanned == id) {
-                        *coefficients &= !finished;
+                    match (components.iter().any(|scanned| scanned.0 == *id), &frame) {
+                        (true, None) => *coefficients = 0,
+                        (true, Some(_)) if bits_to_come == 0 => *coefficients &= !band,
+                        _ => {}
                     }
                 }
+                let coded;
+                (coded, rest) = rest.split_at(next_marker(rest).unwrap_or(rest.len()));
+                scans.push(Scan { components, band, refines: known_bits > 0, interval, coded });
                 if unfinished.iter().all(|&(_, coefficients)| coefficients == 0) {
-                    return Some((rest, is_progressive));
+                    return Some(Outline {
+                        frame,
+                        scans,
+                        open_end: if rest.is_empty() { coded } else { &[] },
+                    });
                 }
             }
             _ => {}
         }
     }
     None
-}
-
-/// The restart marker that would follow those in `scan`. They count from 0 to 7 and round again.
-fn next_restart(scan: &[u8]) -> u8 {
-    let is_restart = |at: &usize| matches!(scan.get(at + 1), Some(0xD0..=0xD7));
-    FIRST_RESTART + (memchr::memchr_iter(0xFF, scan).filter(is_restart).count() % 8) as u8
 }
 
 /// Looks past coded data, fill bytes and restart markers.

@@ -1,6 +1,7 @@
 //! Telling images from clutter, and decoding them.
 
 mod jpeg;
+mod progressive;
 #[cfg(test)]
 mod tests;
 mod tiff;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
-use super::list::Root;
+use super::list::{NoList, Root};
 use super::mnist::labels_of;
 use super::store::{Found, Kind, Store};
 use super::{Content, Entry, Layout, Listing, escaped, is_held_out, name_below, read_table};
@@ -13,6 +13,8 @@ use crate::data::Unreadable;
 use crate::data::decode::has_image_ending;
 
 const TABLE_ENDINGS: [&str; 5] = ["csv", "tsv", "txt", "lst", "list"];
+/// What may follow the name of a side in a folder's name, as in `test_set`.
+const SIDE_ENDINGS: [&str; 4] = ["dataset", "set", "data", "images"];
 
 /// A folder, with everything below it in the order of the paths.
 #[derive(Clone, Copy)]
@@ -31,6 +33,13 @@ fn before_the_dot(path: &Path) -> String {
 }
 
 impl<'a> Folder<'a> {
+    /// `None` unless it is named for a side of a split.
+    fn is_held_out(self) -> Option<bool> {
+        let name = own_name(self.path).to_lowercase();
+        let side = SIDE_ENDINGS.iter().find_map(|ending| name.strip_suffix(ending));
+        is_held_out(side.map_or(&name, |side| side.trim_end_matches(['_', '-', ' '])))
+    }
+
     fn subfolders(self) -> Vec<Self> {
         let depth = self.path.iter().count();
         let subfolder = |found: &'a Found| match found.path.iter().count() - depth - 1 {
@@ -129,12 +138,21 @@ pub fn read(store: &Store, path: &Path) -> Result<Listing> {
 /// Also returns the folder that turned out to hold the set. An archive is apt to wrap it in others.
 fn list<'a>(store: &Store, folder: Folder<'a>, may_be_wrapped: bool) -> Result<(Listing, Folder<'a>)> {
     let subfolders = folder.subfolders_with(Kind::Image);
-    let side = |&folder: &Folder<'a>| Some((folder, is_held_out(&own_name(folder.path))?));
+    let side = |&folder: &Folder<'a>| Some((folder, folder.is_held_out()?));
     let sides: Vec<(Folder, bool)> = subfolders.iter().filter_map(side).collect();
     let training = sides.iter().find(|(_, held_out)| !held_out).map(|(folder, _)| folder.layout());
     if let (Some(layout @ (Layout::Folders | Layout::Flat)), 2..) = (training, sides.len()) {
         let entries = sides.iter().flat_map(|&(side, held_out)| side.entries(layout, folder.path, held_out));
         return Ok((Listing { entries: entries.collect(), ..Listing::new(layout) }, folder));
+    }
+
+    if let (Some(Layout::Folders), Some(other)) = (training, subfolders.iter().find(|it| side(it).is_none()))
+    {
+        bail!(
+            "{:?} holds people, and {:?} beside it is no test or val folder: pass the first, or rename the second",
+            sides[0].0.path,
+            other.path
+        );
     }
 
     let has_only_sides = sides.len() == subfolders.len()
@@ -150,7 +168,8 @@ fn list<'a>(store: &Store, folder: Folder<'a>, may_be_wrapped: bool) -> Result<(
                 bail!("it holds the splits of a set, but no train folder with a subfolder a person")
             }
             (&[only], _) if layout != Layout::Flat && (may_be_wrapped || training.is_some()) => {
-                return list(store, only, may_be_wrapped);
+                return list(store, only, may_be_wrapped)
+                    .map(|(inner, set)| (inner.explained_by(faults), set));
             }
             ([], &[only]) if folder.all(Kind::Image).next().is_none() && faults.is_empty() => {
                 return list(store, only, may_be_wrapped);
@@ -158,12 +177,28 @@ fn list<'a>(store: &Store, folder: Folder<'a>, may_be_wrapped: bool) -> Result<(
             _ => {}
         }
     }
-    let mut listing = Listing { entries: folder.entries(layout, folder.path, false), ..Listing::new(layout) };
-    if listing.entries.is_empty() {
-        listing.tables = faults.iter().map(|fault| fault.path.clone()).collect();
-        listing.ignored.unreadable = faults;
+    let listing = Listing { entries: folder.entries(layout, folder.path, false), ..Listing::new(layout) };
+    Ok((listing.explained_by(faults), folder))
+}
+
+impl Listing {
+    /// Where there are no two people, a list that could not be read is the likely cause.
+    fn explained_by(mut self, faults: Vec<Unreadable>) -> Self {
+        if self.entries.iter().all(|entry| entry.person == self.entries[0].person) {
+            self.name_tables(faults);
+        }
+        self
     }
-    Ok((listing, folder))
+
+    fn name_tables(&mut self, faults: Vec<Unreadable>) {
+        self.tables.extend(faults.iter().map(|fault| fault.path.clone()));
+        self.ignored.unreadable.extend(faults);
+    }
+}
+
+/// `None` unless a word of the file's name is that of a side of a split.
+fn side_of_table(path: &Path) -> Option<bool> {
+    own_name(path).split(|letter: char| !letter.is_alphanumeric()).find_map(is_held_out)
 }
 
 /// The folder's one list or MNIST file, or those that are named for the sides of a split.
@@ -174,29 +209,38 @@ fn read_tables(store: &Store, folder: Folder, faults: &mut Vec<Unreadable>) -> R
         let name = [".gz", ".xz", ".bz2"].iter().find_map(|end| name.strip_suffix(end)).unwrap_or(&name);
         let is_table = name.rsplit_once('.').is_some_and(|(_, ending)| TABLE_ENDINGS.contains(&ending))
             || (name.contains("idx") && labels_of(path).is_some());
+        let is_prose = ["readme", "licen"].iter().any(|start| name.starts_with(start));
         // Downloaders keep the compressed file beside the unpacked one.
-        if !is_table || tables.iter().any(|(earlier, ..)| earlier == name) {
+        if !is_table || is_prose || tables.iter().any(|(earlier, ..)| earlier == name) {
             continue;
         }
         match read_table(store, path, Root { store, folder: folder.path }) {
             Ok(listing) if listing.entries.is_empty() => faults.extend(listing.ignored.unreadable),
             Ok(listing) => tables.push((name.into(), path, listing)),
-            Err(error) if !name.ends_with(".txt") => faults.push(Unreadable::new(path, None, &error)),
-            Err(_) => {}
+            // Most text files are prose.
+            Err(error) if name.ends_with(".txt") && error.is::<NoList>() => {}
+            Err(error) => faults.push(Unreadable::new(path, None, &error)),
         }
     }
-    if tables.len() < 2 {
-        let mut listing = tables.pop().map(|(.., listing)| listing);
-        // Half of MNIST must not go missing in silence.
-        if let Some(listing) = listing.as_mut().filter(|listing| listing.layout == Layout::Mnist) {
-            listing.tables.extend(faults.iter().map(|fault| fault.path.clone()));
-            listing.ignored.unreadable.append(faults);
-        }
-        return Ok(listing);
+    if tables.is_empty() {
+        return Ok(None);
+    }
+    // One side of a split must not go missing in silence, and least of all stand in for the other.
+    let side_faults = faults.iter().filter(|fault| side_of_table(&fault.path).is_some());
+    let has_training = tables.iter().any(|(_, path, _)| side_of_table(path) != Some(true));
+    if let Some(fault) =
+        side_faults.clone().find(|it| !has_training && side_of_table(&it.path) == Some(false))
+    {
+        bail!("{fault}");
+    }
+    let is_mnist = tables[0].2.layout == Layout::Mnist;
+    let named = if is_mnist { faults.clone() } else { side_faults.cloned().collect() };
+    tables[0].2.name_tables(named);
+    if tables.len() == 1 {
+        return Ok(tables.pop().map(|(.., listing)| listing));
     }
 
-    let side = |name: &str| name.split(|letter: char| !letter.is_alphanumeric()).find_map(is_held_out);
-    let sides: Option<Vec<bool>> = tables.iter().map(|(name, ..)| side(name)).collect();
+    let sides: Option<Vec<bool>> = tables.iter().map(|(_, path, _)| side_of_table(path)).collect();
     let Some(sides) = sides.filter(|sides| sides.iter().filter(|&&held_out| !held_out).count() == 1) else {
         bail!("{:?} and {:?} both label images: pass the one that you mean", tables[0].1, tables[1].1);
     };

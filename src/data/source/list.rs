@@ -1,6 +1,7 @@
 //! Paths with their labels: a `path label` list, or a CSV.
 
 use std::collections::BTreeSet;
+use std::fmt;
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -13,6 +14,16 @@ use crate::data::decode::has_image_ending;
 
 /// What a header may call the column that says `train`, `val` or `test`.
 const SIDE_NAMES: [&str; 4] = ["split", "subset", "partition", "set"];
+
+/// The error of a text that names no image.
+#[derive(Debug)]
+pub struct NoList(String);
+
+impl fmt::Display for NoList {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "it is no list of images with labels, nor MNIST, nor an archive; {}", self.0)
+    }
+}
 
 /// Where a list's paths start from.
 #[derive(Clone, Copy)]
@@ -120,9 +131,7 @@ impl Columns {
         let paths: Vec<(usize, (usize, usize))> = paths.collect();
         // A title may end like an image too, but has no label beside it.
         let labelled = paths.iter().find(|&&(index, _)| top[index].filled().count() > 1);
-        let &(first, (_, path)) = labelled.or(paths.first()).with_context(|| {
-            format!("it is no list of images with labels, nor MNIST, nor an archive; {}", root.hint())
-        })?;
+        let &(first, (_, path)) = labelled.or(paths.first()).with_context(|| NoList(root.hint()))?;
         let (above, images) = top.split_at(first);
         let images = || images.iter().filter(|row| root.evidence(row.cell(path)) > 0);
         let others: BTreeSet<usize> =
@@ -131,8 +140,15 @@ impl Columns {
         let names_labels = |row: &Row| row.label_column(others.iter().copied());
         let header = above.iter().rfind(|row| names_labels(row).is_some()).or(above.last());
         let names_sides = |&column: &usize| {
-            header.is_some_and(|header| SIDE_NAMES.contains(&&*header.cell(column).to_lowercase()))
-                && images().any(|row| is_held_out(row.cell(column)).is_some())
+            let Some(header) = header else { return false };
+            let title = header.cell(column).to_lowercase();
+            let is_side = |row: &Row| is_held_out(row.cell(column)).is_some();
+            match names_labels(header) {
+                // To pass over a split would train on the images that it holds out.
+                Some(label) if label != column && images().all(is_side) => true,
+                Some(_) if matches!(&*title, "split" | "partition") => true,
+                _ => SIDE_NAMES.contains(&&*title) && images().any(is_side),
+            }
         };
         let side = others.iter().copied().find(names_sides);
         let label = match others.iter().filter(|&&column| Some(column) != side).collect::<Vec<_>>()[..] {
