@@ -53,6 +53,16 @@ fn the_backbone_is_kept_and_the_head_only_for_the_same_people() {
 }
 
 #[test]
+fn held_out_images_that_the_first_run_trained_on_are_counted() {
+    let workspace = Workspace::with_faces(&[3, 3]);
+    workspace.train("faces --out first --steps 0").json();
+    let tune = |flags| format!("{TRAIN} faces --init first/model.safetensors --steps 0 {flags}");
+    let same = workspace.command(&tune("--out same")).output().unwrap();
+    assert!(same.status.success() && !String::from_utf8_lossy(&same.stderr).contains("warning"));
+    workspace.run(&tune("--out more --holdout 2")).assert_ends(0, &["trained on 2 of the held-out images"]);
+}
+
+#[test]
 fn a_model_that_does_not_fit_is_refused_and_never_leaves_random_weights() {
     let workspace = Workspace::with_faces(&[2, 2]);
     workspace.run(&format!("{TRAIN} faces --out first --model lmrn --input 16x16x1 --steps 0")).json();

@@ -118,6 +118,8 @@ fn a_run_goes_on_from_within_an_epoch_and_once_finished_stays_as_it_is() {
         .assert_ends(1, &["--steps was 8 and is now 9", "--init \"run/model.safetensors\" to train"]);
     fs::remove_file(workspace.path("moved/p0/0.pgm")).unwrap();
     workspace.run(&format!("{RESUME} moved")).assert_ends(1, &["\"p0/0.pgm\" is gone"]);
+    fs::rename(workspace.path("moved"), workspace.path("faces")).unwrap();
+    workspace.run(RESUME).assert_ends(0, &["has already finished"]);
     assert_eq!(files(&workspace, "run"), before);
 
     for name in ["run/finished.json", "run/images.jsonl"] {

@@ -19,7 +19,15 @@ pub fn print(line: impl AsRef<str>) -> Result<()> {
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {
-    print(serde_json::to_string(value)?)
+    // The library escapes only the controls below a space, and terminals obey the others too.
+    let mut text = String::new();
+    for letter in serde_json::to_string(value)?.chars() {
+        match letter.is_control() {
+            true => text += &format!("\\u{:04x}", u32::from(letter)),
+            false => text.push(letter),
+        }
+    }
+    print(text)
 }
 
 /// Messages quote the user's files, whose control characters must not drive the terminal.

@@ -134,10 +134,10 @@ fn open_device(
     Ok(opened)
 }
 
-/// The result of a finished run. Its data may be gone by now, but what is there or given has to be the same.
+/// The result of a finished run. Its data may be gone or changed by now, but data that is given has to be the same.
 fn recall(earlier: &Earlier, settings: &Settings, data_is_given: bool) -> Result<Summary> {
     let started = Instant::now();
-    if data_is_given || settings.folder().is_some_and(Path::exists) {
+    if data_is_given {
         let data = settings.dataset()?;
         earlier.check_images(&Manifest::new(
             &data,
@@ -163,6 +163,7 @@ fn train(
     let manifest = Manifest::new(&data, trainer.split());
     earlier.iter().try_for_each(|earlier| earlier.check_images(&manifest))?;
     describe(&settings, &data, &trainer);
+    settings.init().iter().for_each(|model| warn_of_seen(model, &manifest));
     let (train_images, holdout_images) = (trainer.split().train.len(), trainer.split().holdout.len());
     let batch_size = trainer.batch();
 
@@ -217,6 +218,18 @@ fn adapt(model: Pretrained, settings: &Settings, network: &Network, data: &Datas
     };
     note(format!("starting from {:?}: {kept}", settings.init().unwrap_or("".as_ref())));
     Ok(weights)
+}
+
+/// Only a model that still lies in its run's folder can tell what it was trained on.
+fn warn_of_seen(model: &Path, now: &Manifest) {
+    if let Ok(Some(first)) = RunFolder::images_in(&model.with_file_name(""))
+        && let seen @ 1.. = now.held_out_but_trained_in(&first)
+    {
+        note(format!(
+            "warning: the run of {model:?} trained on {seen} of the held-out images, so the accuracy will be too \
+             high. Keep that run's data, --seed and --holdout, or put new images in a test folder"
+        ));
+    }
 }
 
 fn take_steps(

@@ -72,6 +72,13 @@ impl Manifest {
         tell(&moved, "on the other side of the split").or(Some("the images come in another order".into()))
     }
 
+    /// How many of the held-out images were trained on in `other`, under whatever name.
+    pub fn held_out_but_trained_in(&self, other: &Self) -> usize {
+        let trained = other.images.iter().filter(|image| !image.held_out);
+        let trained: HashSet<&str> = trained.map(|image| &*image.checksum).collect();
+        self.those(|image| image.held_out && trained.contains(&*image.checksum)).len()
+    }
+
     fn those(&self, is_meant: impl Fn(&Listed) -> bool) -> Vec<&str> {
         self.images.iter().filter(|image| is_meant(image)).map(|image| &*image.name).collect()
     }

@@ -110,7 +110,12 @@ impl RunFolder {
 
     /// How `now` differs from the images that the run recorded, if it did.
     pub fn changed_images(&self, now: &Manifest) -> Result<Option<String>> {
-        Ok(self.read_lines(IMAGES)?.and_then(|images| Manifest { images }.difference(now)))
+        Ok(Self::images_in(&self.path)?.and_then(|images| images.difference(now)))
+    }
+
+    /// The images that the run in `path` recorded, if it did.
+    pub fn images_in(path: &Path) -> Result<Option<Manifest>> {
+        Ok(read_lines(&path.join(IMAGES))?.map(|images| Manifest { images }))
     }
 
     /// Leaves an earlier record as it is.
@@ -181,16 +186,15 @@ impl RunFolder {
 
     /// What [`Self::finish`] was given, if the folder has it.
     pub fn result<T: DeserializeOwned>(&self) -> Result<Option<T>> {
-        Ok(self.read_lines(RESULT)?.and_then(|mut lines| lines.pop()))
+        Ok(read_lines(&self.path.join(RESULT))?.and_then(|mut lines| lines.pop()))
     }
+}
 
-    fn read_lines<T: DeserializeOwned>(&self, name: &str) -> Result<Option<Vec<T>>> {
-        let path = self.path.join(name);
-        let bytes = unless_absent(fs::read(&path)).with_context(|| format!("cannot read {path:?}"))?;
-        let values = bytes.map(|bytes| serde_json::Deserializer::from_slice(&bytes).into_iter().collect());
-        let values: Option<serde_json::Result<_>> = values;
-        values.transpose().with_context(|| format!("{path:?} is damaged, and may be deleted"))
-    }
+fn read_lines<T: DeserializeOwned>(path: &Path) -> Result<Option<Vec<T>>> {
+    let bytes = unless_absent(fs::read(path)).with_context(|| format!("cannot read {path:?}"))?;
+    let values = bytes.map(|bytes| serde_json::Deserializer::from_slice(&bytes).into_iter().collect());
+    let values: Option<serde_json::Result<_>> = values;
+    values.transpose().with_context(|| format!("{path:?} is damaged, and may be deleted"))
 }
 
 fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {

@@ -55,6 +55,14 @@ fn a_set_with_nothing_readable_is_a_finding_and_a_wrong_path_is_a_failure() {
 }
 
 #[test]
+fn json_spells_out_every_control_character_of_a_name() {
+    let workspace = with_dots(&["f/a\u{9b}2J\u{7f}/1.pgm"]);
+    let printed = workspace.command("inspect f --json").output().unwrap().stdout;
+    assert!(String::from_utf8(printed).unwrap().contains(r"a\u009b2J\u007f"));
+    assert_eq!(workspace.run("inspect f --json").json()["people"][0]["name"], "a\u{9b}2J\u{7f}");
+}
+
+#[test]
 fn the_sheet_shows_each_person_clean_and_with_both_noises() {
     let workspace = Workspace::new();
     workspace.write("f/a/1.pgm", dot(100));
