@@ -46,7 +46,7 @@ fn a_label_is_a_name() {
 fn a_column_or_a_pair_of_lists_gives_the_split() {
     assert_reads("path,split,who\nimg/a 1.pgm,train,a\nimg/b.pgm,Test,a\n", "a=1 a=2*");
     assert_reads("path,label,phase\nimg/a 1.pgm,a,train\nimg/b.pgm,a,val\n", "a=1 a=2*");
-    assert_reads("path,name,age\nimg/a 1.pgm,Val,30\nimg/b.pgm,Dev,40\n", "Dev=2 Val=1");
+    assert_reads("path,name,age\nimg/a 1.pgm,Dev,30\nimg/b.pgm,Val,40\n", "Dev=1 Val=2");
     assert_reads("path label split\nimg/a 1.pgm a train\nimg/b.pgm a val\n", "a=1 a=2*");
     let workspace = with_dots(&IMAGES);
     workspace.write("train.txt", "img/a 1.pgm a\nimg/b.pgm b");
