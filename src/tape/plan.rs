@@ -37,6 +37,7 @@ pub enum Target {
 pub enum Phase {
     /// From the images to the loss and its first gradients.
     Forward,
+    /// In an arena it uses up what [`Self::Forward`] left, so it runs once, straight after that.
     Backward,
     Update,
     /// The three above in one.

@@ -6,7 +6,7 @@ use super::instruction::{ConvShape, Instruction, Normed, Tensor};
 use super::plan::Builder;
 use super::{Buffer, Placement, Value};
 
-/// A first layer's output of this many bytes is computed again for the backward pass.
+/// A first layer's output of at least this many bytes is computed again for the backward pass.
 const LARGE: usize = 64 << 20;
 
 impl Builder<'_> {
@@ -35,22 +35,23 @@ impl Builder<'_> {
         }
     }
 
-    /// The first layer has few inputs, so it costs little. Its output is the largest tensor and the last needed.
+    /// Computes the first layer again just before its norm's gradient. It has few inputs, so it costs little, and
+    /// its output is the largest tensor and the last needed.
     pub fn repeat_first_layer(&mut self, backward_start: usize) {
-        let is_first =
-            |it: &Instruction| matches!(it, Instruction::Conv(conv) if conv.shape.unfolding.is_some());
-        let Some(index) = self.instructions[..backward_start].iter().position(is_first) else { return };
-        let Instruction::Conv(conv) = self.instructions[index] else { return };
-        let needs_it =
-            |it: &Instruction| matches!(it, Instruction::NormGradient(it) if it.input.buffer == conv.output);
-        let reader =
-            self.instructions[backward_start..].iter().position(|it| it.buffers().contains(&conv.output));
-        let reader = reader.map(|it| backward_start + it).filter(|&it| needs_it(&self.instructions[it]));
-        if let Some(reader) =
-            reader.filter(|_| conv.output.bytes() >= LARGE && self.job.placement == Placement::Arena)
-        {
-            self.instructions.insert(reader, Instruction::Conv(conv));
-            self.origins.insert(reader, self.origins[index]);
+        let (forward, backward) = self.instructions.split_at(backward_start);
+        let first_layer = forward.iter().enumerate().find_map(|(index, it)| match *it {
+            Instruction::Conv(conv) if conv.shape.unfolding.is_some() => Some((index, conv)),
+            _ => None,
+        });
+        let Some((index, conv)) = first_layer else { return };
+        if conv.output.bytes() < LARGE || self.job.placement != Placement::Arena {
+            return;
+        }
+        let Some(reader) = backward.iter().position(|it| it.buffers().contains(&conv.output)) else { return };
+        if matches!(backward[reader], Instruction::NormGradient(it) if it.input.buffer == conv.output) {
+            // The planner frees a convolution's output between its last use and the next time it is written.
+            self.instructions.insert(backward_start + reader, Instruction::Conv(conv));
+            self.origins.insert(backward_start + reader, self.origins[index]);
         }
     }
 }

@@ -47,6 +47,7 @@ impl Winograd<'_> {
         self.tiles(input, &self.0.input, self.0.step, self.0.padding, result)
     }
 
+    /// The tiles of `map` that lie behind those of `result`, at the points.
     fn tiles(
         &self,
         map: &Tensor,

@@ -52,7 +52,9 @@ impl Product<'_> {
             left: left.values.as_ptr(),
             right: right.values.as_ptr(),
             result: result.values.as_mut_ptr(),
-            pitches: [left.pitch, right.pitch, result.pitch],
+            left_pitch: left.pitch,
+            right_pitch: right.pitch,
+            result_pitch: result.pitch,
             depth,
             add,
         };
@@ -80,7 +82,9 @@ struct Block {
     left: *const f32,
     right: *const f32,
     result: *mut f32,
-    pitches: [usize; 3],
+    left_pitch: usize,
+    right_pitch: usize,
+    result_pitch: usize,
     depth: usize,
     add: bool,
 }
@@ -89,6 +93,11 @@ struct Block {
 const fn room<S: Simd>() -> usize {
     let groups = S::REGISTER_COUNT * 3 / 4 * S::F32_LANES / LANES;
     if groups < 2 { 2 } else { groups }
+}
+
+/// Whether [`Block::cover`] can choose so many rows and groups. No code is compiled for other sizes.
+const fn is_used<S: Simd>(tall: usize, wide: usize) -> bool {
+    tall * wide <= room::<S>() && (wide == 1 || 6 * wide <= room::<S>())
 }
 
 /// The length of the next of the fewest nearly equal parts, without a division.
@@ -103,8 +112,11 @@ const fn next_part(left: usize, longest: usize) -> usize {
 }
 
 impl Block {
+    /// Cuts the part into blocks whose sums fit the registers.
+    ///
     /// # Safety
-    /// The three matrices must reach over so many rows and groups.
+    /// The three matrices must reach over so many rows and groups, and nothing else may use the result.
+    /// A transposed `left` has at most [`LANES`] such rows, which are one of its groups.
     #[inline(always)]
     unsafe fn cover<S: Simd, const TRANSPOSED: bool>(
         self,
@@ -122,8 +134,8 @@ impl Block {
                 let tall = next_part(rows - row, tallest);
                 let block = Self {
                     left: self.left.wrapping_add(if TRANSPOSED { row } else { row * LANES }),
-                    right: self.right.wrapping_add(group * self.pitches[1]),
-                    result: self.result.wrapping_add(group * self.pitches[2] + row * LANES),
+                    right: self.right.wrapping_add(group * self.right_pitch),
+                    result: self.result.wrapping_add(group * self.result_pitch + row * LANES),
                     ..self
                 };
                 let ahead =
@@ -138,7 +150,7 @@ impl Block {
                     ($tall:literal; $($wide:literal)*) => {
                         match wide {
                             // SAFETY: the block lies inside what the caller vouches for.
-                            $($wide if const { $tall * $wide <= room::<S>() && ($wide == 1 || 6 * $wide <= room::<S>()) } => unsafe {
+                            $($wide if const { is_used::<S>($tall, $wide) } => unsafe {
                                 block.multiply::<S, $tall, $wide, TRANSPOSED>(simd, ahead)
                             },)*
                             _ => unreachable!(),
@@ -153,14 +165,14 @@ impl Block {
     }
 
     /// # Safety
-    /// The three matrices must reach over so many rows and groups.
+    /// As for [`Self::cover`].
     #[inline(always)]
     unsafe fn multiply<S: Simd, const ROWS: usize, const GROUPS: usize, const TRANSPOSED: bool>(
         self,
         simd: S,
         ahead: [Option<*const f32>; 2],
     ) {
-        let [left_pitch, right_pitch, result_pitch] = self.pitches;
+        let Self { left_pitch, right_pitch, result_pitch, .. } = self;
         let (run, by_depth, by_row) = if TRANSPOSED { (self.depth, LANES, 1) } else { (LANES, 1, LANES) };
         let (mut left, mut right, mut remaining) = (self.left, self.right, self.depth);
         let mut ahead = [ahead[0].unwrap_or(right), ahead[1].unwrap_or(right)];

@@ -1,6 +1,7 @@
 //! Executes a plan on the CPU, in f32.
 //!
-//! The order of every sum depends on the shapes alone, so the number of threads never changes a result.
+//! The order of every sum depends on the shapes and the width of the vectors alone, so the number of threads
+//! never changes a result.
 
 mod ahead;
 mod augment;
@@ -15,6 +16,8 @@ mod pointwise;
 mod pool;
 mod registers;
 mod scratch;
+#[cfg(test)]
+mod tests;
 mod vector;
 
 use std::sync::Arc;

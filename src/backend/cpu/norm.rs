@@ -19,33 +19,38 @@ const RUN: usize = 32;
 
 /// Each channel's way from a norm's input to its output.
 #[derive(Clone, Copy)]
-pub struct Affine<'a>([&'a [f32]; 4]);
+pub struct Affine<'a> {
+    mean: &'a [f32],
+    /// Of the deviation.
+    inverse: &'a [f32],
+    scale: &'a [f32],
+    shift: &'a [f32],
+}
 
 impl<'a> Affine<'a> {
     pub fn new(it: Normed, frame: &'a Frame) -> Self {
         let (mean, inverse) = frame.read(it.moments).split_at(it.scale.len);
-        Self([mean, inverse, frame.read(it.scale), frame.read(it.shift)])
+        Self { mean, inverse, scale: frame.read(it.scale), shift: frame.read(it.shift) }
     }
 
     #[inline(always)]
     pub fn part(self, start: usize, len: usize) -> Self {
-        let [mean, inverse, scale, shift] = self.0;
-        Self([
-            &mean[start..][..len],
-            &inverse[start..][..len],
-            &scale[start..][..len],
-            &shift[start..][..len],
-        ])
+        Self {
+            mean: &self.mean[start..][..len],
+            inverse: &self.inverse[start..][..len],
+            scale: &self.scale[start..][..len],
+            shift: &self.shift[start..][..len],
+        }
     }
 
     /// For the group of channels that starts at `c`.
     #[inline(always)]
     pub fn group(&self, c: usize) -> GroupAffine {
-        let [inverse, scale]: [Lanes; 2] = [load(self.0[1], c), load(self.0[2], c)];
+        let [inverse, scale]: [Lanes; 2] = [load(self.inverse, c), load(self.scale, c)];
         GroupAffine {
-            mean: load(self.0[0], c),
+            mean: load(self.mean, c),
             gain: lanewise(|i| inverse[i] * scale[i]),
-            shift: load(self.0[3], c),
+            shift: load(self.shift, c),
         }
     }
 }
@@ -204,10 +209,11 @@ pub fn forward(it: &Norm, frame: &Frame, scratch: &mut Scratch) {
         }
     }
 
+    // Its readers apply it themselves.
     if it.output.len == 0 {
         return;
     }
-    let affine = Affine([mean, inverse, frame.read(it.scale), frame.read(it.shift)]);
+    let affine = Affine { mean, inverse, scale: frame.read(it.scale), shift: frame.read(it.shift) };
     let residual = it.residual.map(|residual| frame.read::<f32>(residual));
     fill(
         it.input,
@@ -248,7 +254,7 @@ pub fn gradient(it: &NormGradient, frame: &Frame, scratch: &mut Scratch) {
         move |at, c| {
             let passed = gated.passed(at, c);
             if !parts.is_empty() {
-                // SAFETY: each group is visited once.
+                // SAFETY: `channel_sums` visits each group once, in one task.
                 store(unsafe { parts.part(at, passed.len()) }, 0, passed);
             }
             [passed, centred(input, at, mean, c)]

@@ -1,6 +1,6 @@
 //! Operations on [`Lanes`] that name their instructions, since the compiler's own choice is poor.
 
-use bytemuck::{cast_slice, pod_read_unaligned};
+use bytemuck::{Pod, cast_slice, pod_read_unaligned};
 use pulp::Simd;
 
 use super::vector::{LANES, Lanes, lanewise};
@@ -23,16 +23,16 @@ const fn count<S: Simd>() -> usize {
 
 /// The register at an index among some lanes.
 #[inline(always)]
-fn get<T: Copy, V: Copy>(lanes: &Lanes<T>, index: usize) -> V {
+fn get<T: Pod, V: Pod>(lanes: &Lanes<T>, index: usize) -> V {
     assert!((index + 1) * size_of::<V>() <= size_of_val(lanes));
-    // SAFETY: it lies inside the lanes, and is a vector of their numbers.
+    // SAFETY: it lies inside the lanes, and any bytes are valid in both types.
     unsafe { lanes.as_ptr().cast::<V>().add(index).read_unaligned() }
 }
 
 #[inline(always)]
-fn set<T: Copy, V: Copy>(lanes: &mut Lanes<T>, index: usize, value: V) {
+fn set<T: Pod, V: Pod>(lanes: &mut Lanes<T>, index: usize, value: V) {
     assert!((index + 1) * size_of::<V>() <= size_of_val(lanes));
-    // SAFETY: it lies inside the lanes, and is a vector of their numbers.
+    // SAFETY: it lies inside the lanes, and any bytes are valid in both types.
     unsafe { lanes.as_mut_ptr().cast::<V>().add(index).write_unaligned(value) }
 }
 

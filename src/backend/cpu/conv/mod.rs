@@ -49,10 +49,15 @@ fn pooling(activation: Activation) -> usize {
     if activation == Activation::MfmPool { 2 } else { 1 }
 }
 
-/// What is stored for some rows of a batch of sums.
+/// The filters behind one output channel.
+#[inline(always)]
+fn partners(activation: Activation) -> usize {
+    if activation == Activation::Identity { 1 } else { 2 }
+}
+
+/// The elements that are stored for some rows of a batch of sums.
 fn stored(sums: Shape, activation: Activation, rows: Range<usize>) -> Range<usize> {
-    let partners = if activation == Activation::Identity { 1 } else { 2 };
-    let row = sums.width * sums.channels / (partners * pooling(activation).pow(2));
+    let row = sums.width * sums.channels / (partners(activation) * pooling(activation).pow(2));
     rows.start * row..rows.end * row
 }
 

@@ -62,7 +62,7 @@ impl<'a> Sink<'a> {
         }
     }
 
-    /// Of the result and the residual, behind some rows of sums.
+    /// The cache lines of the result and of the residual, behind some rows of sums.
     pub fn lines(&self, rows: Range<usize>) -> [Lines; 2] {
         let run = super::stored(self.shape, self.activation, rows);
         [
@@ -74,7 +74,8 @@ impl<'a> Sink<'a> {
     /// Finishes some filters of a run of the result's pixels, and of the runs below it in so many `rows`.
     ///
     /// # Safety
-    /// No other task may finish the same filters of one of these pixels.
+    /// No other task may finish the same filters of one of these pixels. `pixels` is not empty, and `filters`
+    /// is whole groups of the result's channels.
     pub unsafe fn finish(&self, sums: Sums, pixels: Range<usize>, rows: usize, filters: Range<usize>) {
         vectorised!(|simd| {
             // SAFETY: the caller's promise is the same.
@@ -92,7 +93,10 @@ impl<'a> Sink<'a> {
         });
     }
 
-    /// The activation is a constant in each copy of this. Its safety is that of [`Self::finish`].
+    /// The activation is a constant in each copy of this.
+    ///
+    /// # Safety
+    /// As for [`Self::finish`].
     #[inline(always)]
     unsafe fn finish_as(
         &self,
@@ -103,7 +107,7 @@ impl<'a> Sink<'a> {
         rows: usize,
         filters: Range<usize>,
     ) {
-        let partners = if activation == Activation::Identity { 1 } else { 2 };
+        let partners = super::partners(activation);
         let step = if activation == Activation::MfmPool { sums.window } else { sums.right };
         let (len, bytes) = (filters.len() / partners, activation.winner_bytes());
         let (relu, residual, width) = (self.relu, self.residual, self.shape.channels);
@@ -186,6 +190,7 @@ impl<S: Simd> Terms<'_, S> {
         contest(self.simd, self.biased(pixel, 2 * channel), self.biased(pixel, 2 * channel + LANES))
     }
 
+    /// Returns the winners too, in the layout of [`Activation::MfmPool`].
     #[inline(always)]
     fn pooled(&self, pixel: usize, channel: usize) -> (Lanes, [u8; 8]) {
         let (mut best, mut half) = self.mfm(pixel, channel);

@@ -12,6 +12,7 @@ use crate::backend::cpu::vector::{LANES, barrier, groups, load, store, vectorise
 use crate::tape::instruction::{Activation, ConvShape, Normed};
 use crate::tape::{Buffer, Shape};
 
+/// The same bit in every lane.
 #[inline(always)]
 pub fn filled(bit: usize) -> Mask {
     if bit == 1 { Mask::MAX } else { 0 }
@@ -51,6 +52,7 @@ impl<'a> Source<'a> {
         Self { shape: shape.sums, values, affine: None, activation: shape.activation, winners }
     }
 
+    /// The cache lines behind some rows.
     pub fn lines(&self, rows: Range<usize>) -> Lines {
         Lines::new(self.values, super::stored(self.shape, self.activation, rows))
     }

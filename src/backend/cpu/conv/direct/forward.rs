@@ -1,6 +1,6 @@
 //! sums = patches · filters. A task owns some filters of a run of output pixels.
 
-use super::patches::{self, MAX_COLUMNS};
+use super::patches::{self, MAX_COLUMNS, Run};
 use crate::backend::cpu::ahead::{Ahead, Lines};
 use crate::backend::cpu::conv::sink::{Sink, Sums};
 use crate::backend::cpu::conv::source::Source;
@@ -43,11 +43,11 @@ pub fn run(
         (pooling(shape.activation), panel(shape.sums.channels), shape.depth() * LANES);
     let [pixels, filters] = tiling(shape, setting);
     each_pair(pixels, filters, |pixels, filters| {
-        let rows = pixels.len() * side * side;
+        let (rows, run) = (pixels.len() * side * side, Run { map: shape.output(), pixels: &pixels, side });
         let mut space = scratch.per_thread.mine();
         let (sums, space) = space.split_at_mut(rows * filters.len());
         for columns in runs(0..patches::depth(shape), MAX_COLUMNS) {
-            let pitch = patches::copy(shape, input, (shape.output(), &pixels, side), columns.clone(), space);
+            let pitch = patches::copy(shape, input, run, columns.clone(), space);
             for part in runs(filters.clone(), width) {
                 let start = |filter: usize, column: usize| filter / LANES * bundle + column * LANES;
                 let next = if part.end < filters.end {

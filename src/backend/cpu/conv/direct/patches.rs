@@ -17,9 +17,17 @@ pub struct Pixel {
     pub x: usize,
 }
 
-/// Some pixels of a batch of maps, row by row, with each standing for a square of so many a `side`.
+/// Some pixels of a batch of maps. Each stands for a square of sums, whose `side` is 2 under a pool and else 1.
+#[derive(Clone, Copy)]
+pub struct Run<'a> {
+    pub map: Shape,
+    pub pixels: &'a Range<usize>,
+    pub side: usize,
+}
+
+/// Visits each sum of a run, with its row in the matrix.
 #[inline(always)]
-pub fn each_pixel(map: Shape, pixels: &Range<usize>, side: usize, mut visit: impl FnMut(usize, Pixel)) {
+pub fn each_pixel(Run { map, pixels, side }: Run, mut visit: impl FnMut(usize, Pixel)) {
     let first = pixels.start;
     let (mut image, mut y, mut x) =
         (first / map.pixels(), first % map.pixels() / map.width, first % map.width);
@@ -45,18 +53,12 @@ pub fn depth(shape: &ConvShape) -> usize {
     shape.unfolding.map_or(shape.depth(), |it| it.height * it.width * it.image.channels)
 }
 
-/// Copies some columns for some `pixels` of `map`, as [`each_pixel`] counts them. Returns the matrix's pitch.
+/// Copies some columns of the rows that [`each_pixel`] counts. Returns the matrix's pitch.
 /// A last group's columns past [`depth`] are left as they were.
-pub fn copy(
-    shape: &ConvShape,
-    input: Source,
-    (map, pixels, side): (Shape, &Range<usize>, usize),
-    columns: Range<usize>,
-    target: &mut [f32],
-) -> usize {
-    let pitch = pixels.len() * side * side * LANES;
+pub fn copy(shape: &ConvShape, input: Source, run: Run, columns: Range<usize>, target: &mut [f32]) -> usize {
+    let pitch = run.pixels.len() * run.side * run.side * LANES;
     if let Some(unfolding) = shape.unfolding {
-        unfold(unfolding, input.values, (map, pixels, side), columns, target, pitch);
+        unfold(unfolding, input.values, run, columns, target, pitch);
         return pitch;
     }
     let (Shape { height, width, channels }, Window { size, stride, padding }) = (shape.input, shape.window);
@@ -67,9 +69,7 @@ pub fn copy(
         let target = &mut target[(column - columns.start) / LANES * pitch..];
         vectorised!(|simd| {
             each_pixel(
-                map,
-                pixels,
-                side,
+                run,
                 #[inline(always)]
                 |row, pixel| {
                     let y = (pixel.y * stride + down).wrapping_sub(padding);
@@ -100,7 +100,7 @@ pub fn copy(
 fn unfold(
     Unfolding { image, height, width, stride, padding }: Unfolding,
     input: &[f32],
-    (map, pixels, side): (Shape, &Range<usize>, usize),
+    run: Run,
     columns: Range<usize>,
     target: &mut [f32],
     pitch: usize,
@@ -112,7 +112,7 @@ fn unfold(
         let (down, along) = (column / (width * image.channels), column % (width * image.channels));
         *place = (down, along / image.channels, down * image.width * image.channels + along);
     }
-    each_pixel(map, pixels, side, |row, pixel| {
+    each_pixel(run, |row, pixel| {
         let [top, left] = [pixel.y, pixel.x].map(|it| (it * stride).wrapping_sub(padding));
         let first =
             (pixel.image * image.height).wrapping_add(top).wrapping_mul(image.width).wrapping_add(left);

@@ -1,6 +1,6 @@
 //! filter gradient = patchesᵀ · the sums' gradient.
 
-use super::patches::{self, MAX_COLUMNS, each_pixel};
+use super::patches::{self, MAX_COLUMNS, Run, each_pixel};
 use crate::backend::cpu::ahead::{Ahead, Lines};
 use crate::backend::cpu::conv::shares::{self, Task};
 use crate::backend::cpu::conv::source::Source;
@@ -46,11 +46,10 @@ pub fn run(
             result.chunks_mut(bundle).for_each(|bundle| bundle[depth * LANES..].fill(0.0));
             for part in Cut::new(share.len(), 1, ROWS).iter() {
                 let (pixels, pitch) = (share.start + part.start..share.start + part.end, part.len() * LANES);
+                let run = Run { map: shape.sums, pixels: &pixels, side: 1 };
                 vectorised!(|simd| {
                     each_pixel(
-                        shape.sums,
-                        &pixels,
-                        1,
+                        run,
                         #[inline(always)]
                         |row, pixel| {
                             let y = pixel.image * shape.sums.height + pixel.y;
@@ -64,7 +63,7 @@ pub fn run(
                     }
                 });
                 for columns in runs(0..depth, MAX_COLUMNS) {
-                    patches::copy(shape, input, (shape.sums, &pixels, 1), columns.clone(), space);
+                    patches::copy(shape, input, run, columns.clone(), space);
                     for panel in runs(0..filters.len(), panel(shape.sums.channels)) {
                         let product = Product {
                             rows: columns.len(),

@@ -37,7 +37,9 @@ pub struct Correlation {
     /// The depth and the columns of one product.
     chunk: usize,
     panel: usize,
-    tasks: [Cut; 2],
+    /// A task is one part of each.
+    tile_cut: Cut,
+    column_cut: Cut,
 }
 
 impl Correlation {
@@ -60,11 +62,12 @@ impl Correlation {
         };
         let tiles = Cut::new(grid.len, 1, MAX_TILES);
         let whole = Cut::new(columns, panel, columns.next_multiple_of(panel));
-        let tasks = match grid.len >= FEWEST_TILES * setting.threads || columns < panel * setting.threads {
-            true => [tiles.evened(1, setting.threads), whole],
-            false => [tiles, whole.evened(tiles.parts, setting.threads)],
-        };
-        Self { scheme, backward, grid, depth, columns, chunk, panel, tasks }
+        let [tile_cut, column_cut] =
+            match grid.len >= FEWEST_TILES * setting.threads || columns < panel * setting.threads {
+                true => [tiles.evened(1, setting.threads), whole],
+                false => [tiles, whole.evened(tiles.parts, setting.threads)],
+            };
+        Self { scheme, backward, grid, depth, columns, chunk, panel, tile_cut, column_cut }
     }
 
     fn filter_stack(&self) -> Stack {
@@ -78,7 +81,7 @@ impl Correlation {
 
     /// The tiles' inputs and their sums, at the points.
     fn stacks(&self) -> [Stack; 2] {
-        [self.depth, self.panel].map(|columns| Stack::new(self.tasks[0].longest().max(FEW), columns))
+        [self.depth, self.panel].map(|columns| Stack::new(self.tile_cut.longest().max(FEW), columns))
     }
 
     pub fn needs(&self) -> Needs {
@@ -89,7 +92,7 @@ impl Correlation {
     pub fn run(&self, source: Source, weights: &[f32], sink: Sink, scratch: &Scratch) {
         let (scheme, [input_stack, sum_stack]) = (self.scheme, self.stacks());
         let inputs = Tiles::inputs(source, self.grid, scheme);
-        each_pair(self.tasks[0], self.tasks[1], |tiles, columns| {
+        each_pair(self.tile_cut, self.column_cut, |tiles, columns| {
             let mut space = scratch.per_thread.mine();
             let (stage, space) = space.split_at_mut(STAGE);
             let (points, space) = space.split_at_mut(input_stack.len(scheme.points()));
@@ -225,7 +228,10 @@ impl Correlation {
         }
     }
 
-    /// Hands the part of a tile that lies on the map to the sink. Its safety is that of [`Sink::finish`].
+    /// Hands the part of a tile that lies on the map to the sink.
+    ///
+    /// # Safety
+    /// No other task may finish the same columns of this tile.
     unsafe fn finish(&self, tile: usize, columns: Range<usize>, sums: &[f32], sink: &Sink) {
         let (side, Shape { height, width, .. }) = (self.scheme.output.positions, sink.shape);
         let [image, down, across] = self.grid.place(tile);

@@ -4,8 +4,7 @@ use std::ops::Range;
 
 use super::Scheme;
 use super::tables::MOST;
-use super::transform::MAX_CHANNELS;
-use super::transform::{Pitches, Positions, Transform};
+use super::transform::{MAX_CHANNELS, Pitches, Positions, Transform};
 use crate::backend::cpu::ahead::Lines;
 use crate::backend::cpu::conv::source::Source;
 use crate::backend::cpu::parallel::runs;

@@ -62,6 +62,7 @@ pub struct Pitches {
 }
 
 impl Pitches {
+    /// The elements from the first of a tile of that `side` to the end of its last.
     pub fn reach(self, side: usize, groups: usize) -> usize {
         (side * side - 1) * self.place + (groups - 1) * self.group + LANES
     }
@@ -83,6 +84,7 @@ impl Deref for Transform {
     }
 }
 
+/// A table as a type, for code that is compiled for it.
 pub trait Constant {
     const TABLE: Table;
 }

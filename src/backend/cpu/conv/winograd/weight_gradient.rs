@@ -22,7 +22,9 @@ const MAX_WAITING: usize = 3_000_000;
 
 struct Tiling {
     grid: Grid,
-    tasks: [Cut; 2],
+    /// A task is one part of each.
+    shares: Cut,
+    filters: Cut,
     /// The most tiles, channels and filters in one product.
     block: usize,
     chunk: usize,
@@ -43,13 +45,12 @@ impl Tiling {
         let (block, chunk) =
             (Cut::new(shares.longest(), 1, block).longest(), Cut::new(channels, LANES, chunk).longest());
         let filters = Cut::new(shape.sums.channels, panel, widest).evened(shares.parts, setting.threads);
-        Self { grid, tasks: [shares, filters], block, chunk, panel, waits }
+        Self { grid, shares, filters, block, chunk, panel, waits }
     }
 }
 
 pub fn needs(shape: &ConvShape, scheme: &Scheme, setting: Setting) -> Needs {
-    let Tiling { tasks: [shares, filters], block, chunk, panel, waits, .. } =
-        Tiling::new(shape, scheme, setting);
+    let Tiling { shares, filters, block, chunk, panel, waits, .. } = Tiling::new(shape, scheme, setting);
     let (chunks, panels) = (shape.input.channels.div_ceil(chunk), filters.longest().div_ceil(panel));
     let stack = |columns| Stack::new(block, columns).len(scheme.points());
     let pieces =
@@ -66,7 +67,7 @@ pub fn run(
     setting: Setting,
 ) {
     let shape = &it.shape;
-    let Tiling { grid, tasks, block, chunk, panel, waits } = Tiling::new(shape, scheme, setting);
+    let Tiling { grid, shares, filters, block, chunk, panel, waits } = Tiling::new(shape, scheme, setting);
     let inputs = Tiles::inputs(Source::input(shape, it.input, it.normed, frame), grid, scheme);
     let gradients =
         Tiles { source: gradient, grid, transform: scheme.output, step: scheme.output.positions, padding: 0 };
@@ -74,7 +75,7 @@ pub fn run(
     let (chunks, piece_len, pitches) =
         (channels.div_ceil(chunk), piece_stack.len(scheme.filter_points()), piece_stack.pitches);
     let [input_stack, gradient_stack] = [channels, panel].map(|it| Stack::new(block, it));
-    shares::run(it, frame, scratch, tasks, |Task { share, filters, result, mut bias, space }| {
+    shares::run(it, frame, scratch, [shares, filters], |Task { share, filters, result, mut bias, space }| {
         let (stage, space) = space.split_at_mut(STAGE);
         let (input_points, space) = space.split_at_mut(input_stack.len(scheme.points()));
         let (gradient_points, pieces) = space.split_at_mut(gradient_stack.len(scheme.points()));
