@@ -53,13 +53,20 @@ fn the_backbone_is_kept_and_the_head_only_for_the_same_people() {
 }
 
 #[test]
-fn held_out_images_that_the_first_run_trained_on_are_counted() {
-    let workspace = Workspace::with_faces(&[3, 3]);
+fn nothing_that_the_first_run_trained_on_is_held_out() {
+    let workspace = Workspace::with_faces(&[5, 5]);
+    let held_out = |run: &str| -> Vec<String> {
+        let record = String::from_utf8(workspace.read(&format!("{run}/images.jsonl"))).unwrap();
+        record.lines().filter(|line| line.contains("\"held_out\":true")).map(String::from).collect()
+    };
     workspace.train("faces --out first --steps 0").json();
-    let tune = |flags| format!("{TRAIN} faces --init first/model.safetensors --steps 0 {flags}");
-    let same = workspace.command(&tune("--out same")).output().unwrap();
-    assert!(same.status.success() && !String::from_utf8_lossy(&same.stderr).contains("warning"));
-    workspace.run(&tune("--out more --holdout 2")).assert_ends(0, &["trained on 2 of the held-out images"]);
+    let tune =
+        format!("{TRAIN} faces --init first/model.safetensors --steps 0 --seed 7 --holdout 2 --out second");
+    workspace.run(&tune).assert_ends(0, &["trained on 8 of these images", "2 held out"]);
+    assert_eq!(held_out("second"), held_out("first"));
+
+    fs::remove_file(workspace.path("first/images.jsonl")).unwrap();
+    workspace.run(&format!("{tune} --resume")).assert_ends(0, &["already finished"]);
 }
 
 #[test]

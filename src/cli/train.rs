@@ -138,7 +138,8 @@ fn open_device(
 fn recall(earlier: &Earlier, settings: &Settings, data_is_given: bool) -> Result<Summary> {
     let started = Instant::now();
     if data_is_given {
-        let data = settings.dataset()?;
+        let mut data = settings.dataset()?;
+        mark_seen(&mut data, settings, Some(earlier))?;
         earlier.check_images(&Manifest::new(
             &data,
             &Split::new(&data, settings.recipe.holdout, settings.recipe.seed),
@@ -155,7 +156,8 @@ fn train(
     signals: &Signals,
 ) -> Result<Summary> {
     let (Start { settings, earlier, pretrained }, started) = (start, Instant::now());
-    let data = super::data::for_training(&settings)?;
+    let mut data = super::data::for_training(&settings)?;
+    mark_seen(&mut data, &settings, earlier.as_ref())?;
     let network = settings.network(data.classes.len())?;
     let weights = pretrained.map(|model| adapt(model, &settings, &network, &data)).transpose()?;
     let mut trainer = Trainer::new(device, &network, &data, &settings.recipe)?;
@@ -163,7 +165,6 @@ fn train(
     let manifest = Manifest::new(&data, trainer.split());
     earlier.iter().try_for_each(|earlier| earlier.check_images(&manifest))?;
     describe(&settings, &data, &trainer);
-    settings.init().iter().for_each(|model| warn_of_seen(model, &manifest));
     let (train_images, holdout_images) = (trainer.split().train.len(), trainer.split().holdout.len());
     let batch_size = trainer.batch();
 
@@ -220,16 +221,21 @@ fn adapt(model: Pretrained, settings: &Settings, network: &Network, data: &Datas
     Ok(weights)
 }
 
-/// Only a model that still lies in its run's folder can tell what it was trained on.
-fn warn_of_seen(model: &Path, now: &Manifest) {
-    if let Ok(Some(first)) = RunFolder::images_in(&model.with_file_name(""))
-        && let seen @ 1.. = now.held_out_but_trained_in(&first)
-    {
-        note(format!(
-            "warning: the run of {model:?} trained on {seen} of the held-out images, so the accuracy will be too \
-             high. Keep that run's data, --seed and --holdout, or put new images in a test folder"
-        ));
+/// Keeps what the model of `--init` was trained on out of the held-out images. Only a model that still lies in
+/// its run's folder can tell. It may be gone when a run resumes, whose own record gives the same split.
+fn mark_seen(data: &mut Dataset, settings: &Settings, earlier: Option<&Earlier>) -> Result<()> {
+    let Some(model) = settings.init() else { return Ok(()) };
+    if let Some(own) = earlier.map(|earlier| earlier.folder.images()).transpose()?.flatten() {
+        own.mark_seen(data);
+    } else if let Some(first) = RunFolder::images_in(&model.with_file_name(""))? {
+        first.mark_seen(data);
+        if let seen @ 1.. = data.origins.iter().filter(|origin| origin.seen).count() {
+            note(format!(
+                "the run of {model:?} trained on {seen} of these images, so none of those is held out"
+            ));
+        }
     }
+    Ok(())
 }
 
 fn take_steps(

@@ -28,7 +28,7 @@ impl Manifest {
         let listed = |(index, origin): (usize, &super::Origin)| Listed {
             name: origin.name.clone(),
             person: data.classes[data.labels[index]].clone(),
-            checksum: format!("{:016x}", origin.checksum),
+            checksum: hexadecimal(origin.checksum),
             held_out: split.holdout.binary_search(&index).is_ok(),
         };
         Self { images: data.origins.iter().enumerate().map(listed).collect() }
@@ -72,16 +72,22 @@ impl Manifest {
         tell(&moved, "on the other side of the split").or(Some("the images come in another order".into()))
     }
 
-    /// How many of the held-out images were trained on in `other`, under whatever name.
-    pub fn held_out_but_trained_in(&self, other: &Self) -> usize {
-        let trained = other.images.iter().filter(|image| !image.held_out);
+    /// Marks the images of `data` that this record's run trained on, under whatever name.
+    pub fn mark_seen(&self, data: &mut Dataset) {
+        let trained = self.images.iter().filter(|image| !image.held_out);
         let trained: HashSet<&str> = trained.map(|image| &*image.checksum).collect();
-        self.those(|image| image.held_out && trained.contains(&*image.checksum)).len()
+        for origin in &mut data.origins {
+            origin.seen |= trained.contains(&*hexadecimal(origin.checksum));
+        }
     }
 
     fn those(&self, is_meant: impl Fn(&Listed) -> bool) -> Vec<&str> {
         self.images.iter().filter(|image| is_meant(image)).map(|image| &*image.name).collect()
     }
+}
+
+fn hexadecimal(checksum: u64) -> String {
+    format!("{checksum:016x}")
 }
 
 fn tell(names: &[&str], change: &str) -> Option<String> {

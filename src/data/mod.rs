@@ -56,6 +56,8 @@ pub struct Origin {
     pub size: (u32, u32),
     /// Whether the set's own split holds it out.
     pub held_out: bool,
+    /// Whether the weights that a run starts from were trained on it. If so it is never held out.
+    pub seen: bool,
 }
 
 /// What a source holds besides the images of its [`Dataset`], hidden names aside.
@@ -108,6 +110,7 @@ impl Dataset {
             checksum: xxh3_64(image),
             size: (framing.stored.width as u32, framing.stored.height as u32),
             held_out: false,
+            seen: false,
         };
         let origins =
             pixels.chunks_exact(framing.stored.elements()).zip(&labels).zip(1..).map(origin).collect();

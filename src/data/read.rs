@@ -95,7 +95,7 @@ fn read_image(
     let fitted = decoded.and_then(|(checksum, image)| {
         let size = image.dimensions();
         framing.fit(image, stored)?;
-        Ok((person, Origin { name, checksum, size, held_out }))
+        Ok((person, Origin { name, checksum, size, held_out, seen: false }))
     });
     fitted.map_err(|error| Unreadable::new(&path, None, &error))
 }

@@ -16,11 +16,14 @@ pub struct Split {
 
 impl Split {
     /// The set's own split if it has one. Else it holds out `holdout` different images of each person who has
-    /// more than that.
+    /// more than that. Either way it holds out no picture that is [seen](super::Origin::seen).
     pub fn new(data: &Dataset, holdout: usize, seed: u64) -> Self {
         let copies = data.copies();
         let (held_out, people_with_too_few) = match data.has_own_split() {
-            true => (copies.iter().filter(|same| data.holds_out_any(same)).collect(), 0),
+            true => (
+                copies.iter().filter(|same| data.holds_out_any(same) && !data.has_seen_any(same)).collect(),
+                0,
+            ),
             false => draw(data, &copies, holdout, seed),
         };
         let mut held = vec![false; data.labels.len()];
@@ -53,7 +56,7 @@ fn draw<'a>(
         Random::new(seed, Purpose::Split, person as u64).shuffle(&mut candidates);
         // Images without copies go first, which keeps the count at `holdout` wherever that is possible.
         candidates.sort_by_key(|same| Reverse(same.len() == 1));
-        held_out.extend(&candidates[..holdout]);
+        held_out.extend(candidates.into_iter().filter(|same| !data.has_seen_any(same)).take(holdout));
     }
     (held_out, people_with_too_few)
 }
@@ -66,6 +69,10 @@ impl Dataset {
 
     fn holds_out_any(&self, images: &[usize]) -> bool {
         images.iter().any(|&index| self.origins[index].held_out)
+    }
+
+    fn has_seen_any(&self, images: &[usize]) -> bool {
+        images.iter().any(|&index| self.origins[index].seen)
     }
 
     /// Mends the set's own split, if it has one, and says in `ignored` what that took.
@@ -110,8 +117,8 @@ mod tests {
     use proptest::collection::vec;
     use proptest::prelude::*;
 
-    use super::super::Ignored;
     use super::super::testing::{flat_images, seeded};
+    use super::super::{Ignored, Manifest};
     use super::*;
 
     proptest! {
@@ -133,6 +140,25 @@ mod tests {
             let held: Vec<usize> = data.by_person(split.holdout).iter().map(|own| pictures(own).len()).collect();
             prop_assert!(held.iter().all(|&count| count == 0 || count == holdout));
             prop_assert_eq!(split.people_with_too_few, held.iter().filter(|&&count| count < holdout).count());
+        }
+
+        #[test]
+        fn a_later_run_holds_out_nothing_that_the_first_trained_on(
+            people in vec(vec(0..24_u8, 1..9), 1..6),
+            holdouts in [0..4_usize, 0..4_usize],
+            seeds: [u64; 2],
+        ) {
+            let after = |earlier: &Split| {
+                let mut data = flat_images(&people);
+                Manifest::new(&data, earlier).mark_seen(&mut data);
+                Split::new(&data, holdouts[1], seeds[1])
+            };
+            let first = Split::new(&flat_images(&people), holdouts[0], seeds[0]);
+            let second = after(&first);
+            prop_assert!(second.holdout.iter().all(|image| first.holdout.contains(image)));
+            prop_assert!(holdouts[0] != holdouts[1] || second == first);
+            // Resuming finds the split again from the run's own record.
+            prop_assert_eq!(after(&second), second);
         }
 
         #[test]

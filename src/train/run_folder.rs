@@ -110,7 +110,11 @@ impl RunFolder {
 
     /// How `now` differs from the images that the run recorded, if it did.
     pub fn changed_images(&self, now: &Manifest) -> Result<Option<String>> {
-        Ok(Self::images_in(&self.path)?.and_then(|images| images.difference(now)))
+        Ok(self.images()?.and_then(|images| images.difference(now)))
+    }
+
+    pub fn images(&self) -> Result<Option<Manifest>> {
+        Self::images_in(&self.path)
     }
 
     /// The images that the run in `path` recorded, if it did.
