@@ -110,11 +110,13 @@ def compare(program: str, cases: list[Case]) -> None:
     print_header("Images a second", "facekiln", *SETUPS, "× best f32", "× best bf16")
     memories = []
     for case in cases:
-        own, others = engine(program, case), [peer(setup, case) for setup in SETUPS]
+        # AVX2 has no bf16 products, and PyTorch's emulation of them is ten times slower than its f32.
+        setups = SETUPS[:2] if case.avx2 else SETUPS
+        own, others = engine(program, case), [peer(setup, case) for setup in setups]
         by_precision = [others[:2], others[2:]]
-        ratios = [own.speed / max(it.speed for it in pair) for pair in by_precision]
-        speeds = [f"{it.speed:.1f}" for it in [own, *others]]
-        print_row(case.name(), *speeds, *(f"{ratio:.2f}" for ratio in ratios))
+        ratios = [f"{own.speed / max(it.speed for it in pair):.2f}" if pair else "-" for pair in by_precision]
+        speeds = [f"{it.speed:.1f}" for it in [own, *others]] + ["-"] * (len(SETUPS) - len(setups))
+        print_row(case.name(), *speeds, *ratios)
         if case.batch == MEMORY_BATCH:
             least = [min(it.memory for it in pair) for pair in by_precision]
             memories.append((case, own.memory, [*least, min(it.job_memory for it in by_precision[0])]))
