@@ -9,6 +9,7 @@ import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from subprocess import PIPE, Popen
 from tempfile import TemporaryFile
 
@@ -24,6 +25,7 @@ AVX2_ONLY = {
     "TORCHINDUCTOR_CACHE_DIR": str(Path(__file__).parents[1] / "target" / "inductor-avx2"),
 }
 MEMORY_BATCH = 128
+SCALING_ROUNDS = 5
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ CASES = [
     *(Case(model, 13, input="112x112x3") for model in MODELS),
     *(Case(model, 20, avx2=True) for model in MODELS),
 ]
+SCALED = [case for model in MODELS for case in (Case(model, 20), Case(model, 64, inference=True))]
 
 
 @dataclass(frozen=True)
@@ -131,7 +134,10 @@ def compare(program: str, cases: list[Case]) -> None:
 def scale(program: str, cases: list[Case]) -> None:
     print_header("Images a second", "1 thread", "2 threads", "ratio")
     for case in cases:
-        one, two = (engine(program, case, "--threads", threads).speed for threads in "12")
+        rounds = [
+            [engine(program, case, "--threads", it).speed for it in "12"] for _ in range(SCALING_ROUNDS)
+        ]
+        one, two = (median(speeds) for speeds in zip(*rounds, strict=True))
         print_row(case.name(), f"{one:.1f}", f"{two:.1f}", f"{two / one:.2f}")
 
 
@@ -146,7 +152,7 @@ def main() -> None:
     if not cases:
         parser.error(f"no case has {arguments.only!r} in its name: {', '.join(it.name() for it in CASES)}")
     compare(arguments.program, cases)
-    scaled = [case for case in cases if case in (Case(case.model, 20), Case(case.model, 64, inference=True))]
+    scaled = [case for case in cases if case in SCALED]
     if scaled:
         scale(arguments.program, scaled)
 
