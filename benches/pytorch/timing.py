@@ -18,12 +18,12 @@ MEASUREMENT = (3, 0.75)
 TURNS = 3
 
 
-def resident_peak(usage: resource.struct_rusage) -> int:
-    return usage.ru_maxrss * 1024
+def resident_peak() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 # PyTorch's own code does not count as a job's memory.
-IMPORTED_BYTES = resident_peak(resource.getrusage(resource.RUSAGE_SELF))
+IMPORTED_BYTES = resident_peak()
 
 
 def open_device(text: str) -> torch.device:
@@ -57,7 +57,7 @@ def peak_memory(work: Work, device: torch.device) -> int:
     work()
     work()
     if device.type != "cuda":
-        return resident_peak(resource.getrusage(resource.RUSAGE_SELF)) - IMPORTED_BYTES
+        return resident_peak() - IMPORTED_BYTES
     torch.cuda.reset_peak_memory_stats()
     work()
     return torch.cuda.max_memory_allocated()

@@ -51,7 +51,7 @@ pub struct CpuExecutor {
 }
 
 impl CpuExecutor {
-    /// Convolutions take the algorithm that is `held` wherever it applies, and otherwise the cheapest.
+    /// Convolutions take the cheapest algorithm, or the one that is `held`: direct where that does not apply.
     pub fn new(plan: Arc<Plan>, held: Option<Algorithm>) -> Result<Self> {
         vector::check_cap()?;
         let setting = conv::Setting { batch: plan.job.batch, threads: rayon::current_num_threads(), held };

@@ -25,6 +25,14 @@ impl Cut {
         Self { parts: parts.min(self.len.div_ceil(self.unit)), ..self }
     }
 
+    /// Evens out a grid of tasks along this cut, or along `other` where this has fewer parts than there are threads.
+    pub fn evened_with(self, other: Self, threads: usize) -> [Self; 2] {
+        match self.parts < threads {
+            true => [self, other.evened(self.parts, threads)],
+            false => [self.evened(other.parts, threads), other],
+        }
+    }
+
     pub fn part(self, index: usize) -> Range<usize> {
         let start =
             |index: usize| (index * self.len.div_ceil(self.unit) / self.parts * self.unit).min(self.len);

@@ -27,10 +27,7 @@ fn tiling(shape: &ConvShape, setting: Setting) -> [Cut; 2] {
     let longest = (ROWS * input.pixels() / shape.sums.pixels()).min(4 * ROWS);
     let pixels = Cut::new(setting.batch * input.pixels(), input.width, longest);
     let channels = Cut::new(input.channels, panel(input.channels), MAX_CHANNELS);
-    match pixels.parts < setting.threads {
-        true => [pixels, channels.evened(pixels.parts, setting.threads)],
-        false => [pixels.evened(channels.parts, setting.threads), channels],
-    }
+    pixels.evened_with(channels, setting.threads)
 }
 
 /// The rows of sums that reach the input's `pixels` through some rows of the window, and those between.

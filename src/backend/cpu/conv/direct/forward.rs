@@ -19,10 +19,7 @@ fn tiling(shape: &ConvShape, setting: Setting) -> [Cut; 2] {
     let corners = pooling(shape.activation).pow(2);
     let pixels = Cut::new(setting.batch * shape.output().pixels(), 1, MAX_ROWS / corners);
     let filters = Cut::new(shape.sums.channels, panel(shape.sums.channels), MAX_FILTERS);
-    match pixels.parts < setting.threads {
-        true => [pixels, filters.evened(pixels.parts, setting.threads)],
-        false => [pixels.evened(filters.parts, setting.threads), filters],
-    }
+    pixels.evened_with(filters, setting.threads)
 }
 
 pub fn needs(shape: &ConvShape, setting: Setting) -> Needs {

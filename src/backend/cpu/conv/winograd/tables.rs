@@ -80,7 +80,7 @@ pub const TWO_FILTER: Table =
     Table::new([[1.0, 0.0, 0.0], [0.5, 0.0, 0.5], [0.0, 0.5, 0.0], [0.0, 0.0, 1.0]]);
 pub const TWO_OUTPUT: Table = Table::new([[1.0, 0.0], [1.0, 0.0], [0.0, 1.0], [0.0, 1.0]]);
 
-// F(4, 3), on the points 0, ±A, ±B and ∞. These lie nearer to 1 than the usual ±1 and ±2, and round less.
+// F(4, 3), on the points 0, ±A, ±B and ∞. These lie nearer to 1 than the usual ±1 and ±2, to limit rounding.
 const A: f64 = 0.625;
 const B: f64 = 1.5;
 const AA: f64 = A * A;
