@@ -13,8 +13,7 @@ demo: build
 	@mkdir -p runs
 	$(RELEASE)/facekiln train --out "$$(mktemp -d runs/demo-XXXXXX)"
 
-# About 45 minutes on two cores, and 25 once PyTorch has cached what it compiles.
-# ONLY=lmrn/train picks some cases.
+# Slow, as PyTorch compiles every case. ONLY=lmrn/train picks some cases.
 bench: build $(VENV)/installed
 	$(VENV)/bin/python benches/compare_cpu.py $(RELEASE)/facekiln --only "$(ONLY)"
 
