@@ -12,9 +12,10 @@ struct GatherArguments {
     Shape stored, input;
     RandomStream random;
     float sigma, fraction;
+    float mean[3], deviation[3];
 };
 
-// One thread a pixel: crop, mirror, scale and noise.
+// One thread a pixel: crop, mirror, scale, noise and normalisation.
 template <class T>
 DEVICE void gather(const GatherArguments<T>& a) {
     const unsigned index = grid_thread_index();
@@ -44,8 +45,8 @@ DEVICE void gather(const GatherArguments<T>& a) {
     UNROLL
     for (int channel = 0; channel < 3; ++channel) {
         if (channel >= channels) break;
-        const float value = source[channel] / 255.0f + noise[channel];
-        store<1>(a.output + index * channels + channel, {fminf(fmaxf(value, 0.0f), 1.0f)});
+        const float value = fminf(fmaxf(source[channel] / 255.0f + noise[channel], 0.0f), 1.0f);
+        store<1>(a.output + index * channels + channel, {(value - a.mean[channel]) / a.deviation[channel]});
     }
 }
 KERNEL_PER_PRECISION(gather, GatherArguments)

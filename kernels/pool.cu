@@ -9,6 +9,8 @@ struct PoolArguments {
     int batch;
     Shape large_shape, small_shape;
     Window window;
+    // What each tap adds to a maximum, as a share of its value: zero, or one over the number of taps.
+    float tap_share;
 };
 
 using Taps = Packed<uint8_t, 8>;
@@ -30,7 +32,7 @@ DEVICE void max_pool(const PoolArguments<T>& a) {
     const Share share(a.small_shape);
     if (share.pixel.image >= a.batch) return;
     const Pixel corner = a.window.corner(share.pixel);
-    Floats<8> best = {};
+    Floats<8> best = {}, sum = {};
     Taps taps = {};
     bool first = true;
     for (int y = 0; y < a.window.size; ++y) {
@@ -42,8 +44,13 @@ DEVICE void max_pool(const PoolArguments<T>& a) {
             for (int i = 0; i < 8; ++i) {
                 if (first || run[i] > best[i]) best[i] = run[i], taps.items[i] = y * a.window.size + x;
             }
+            sum += run;
             first = false;
         }
+    }
+    if (a.tap_share != 0.0f) {
+        UNROLL
+        for (int i = 0; i < 8; ++i) best[i] += a.tap_share * sum[i];
     }
     store(a.small + share.offset, best);
     if (a.winners) *reinterpret_cast<Taps*>(a.winners + share.offset) = taps;
@@ -67,6 +74,10 @@ DEVICE void max_pool_gradient(const PoolArguments<T>& a) {
             const Taps taps = *reinterpret_cast<const Taps*>(a.winners + offset);
             UNROLL
             for (int i = 0; i < 8; ++i) sum[i] += taps.items[i] == tap ? run[i] : 0.0f;
+            if (a.tap_share != 0.0f) {
+                UNROLL
+                for (int i = 0; i < 8; ++i) sum[i] += a.tap_share * run[i];
+            }
         }
     }
     store(a.large + share.offset, sum);

@@ -193,8 +193,10 @@ fn lmrn_agrees_with_pytorch() {
 
 #[test]
 #[ignore = "needs PyTorch: run `make parity`"]
-fn lightcnn29_agrees_with_pytorch() {
+fn the_lightcnns_agree_with_pytorch() {
     assert_parity(Model::Lightcnn29, 3, Shape::new(16, 16, 1), &OPTIMIZERS);
+    assert_parity(Model::Lightcnn29v2, 3, Shape::new(16, 16, 1), &["adam"]);
+    assert_parity(Model::Lightcnn9, 3, Shape::new(32, 16, 1), &["adam"]);
 }
 
 /// One run shows both that two levels agree and that the comparison can fail.
@@ -220,6 +222,8 @@ fn pytorch_loads_every_trained_model_strictly() {
         "--model resnet18-new --input 32x32x1",
         "--model resnet18 --input 32x32x3",
         "--model lightcnn29 --input 16x32x3",
+        "--model lightcnn29v2 --input 16x16x1",
+        "--model lightcnn9 --input 32x16x3",
         "--model lmrn --input 32x16x1",
         "--model lmrn --input 16x16x1 --levels 1",
         "--model lmrn --input 16x16x1 --levels 2 --loss triplet",

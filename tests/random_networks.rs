@@ -88,7 +88,12 @@ impl Recorder<'_> {
             3 | 4 => self.layer(input, Some(Window::centred(3, 1)), channels),
             5 | 6 => {
                 let window = self.window(input);
-                self.tape.max_pool(input, window)
+                let pool = if kind == 6 && self.values.len().is_multiple_of(2) {
+                    Tape::max_plus_mean_pool
+                } else {
+                    Tape::max_pool
+                };
+                pool(&mut self.tape, input, window)
             }
             7 => self.tape.dropout(input, 0.25),
             8 => self.any_layer(self.image),

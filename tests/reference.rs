@@ -99,6 +99,7 @@ fn selection_gradients_match_finite_differences() {
     assert_operation(Tape::relu);
     for window in [Window::HALVING, Window::centred(3, 2), Window::centred(3, 1)] {
         assert_operation(|tape, x| tape.max_pool(x, window));
+        assert_operation(|tape, x| tape.max_plus_mean_pool(x, window));
     }
 }
 

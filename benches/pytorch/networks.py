@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import max_pool2d
+from torch.nn.functional import avg_pool2d, max_pool2d
 from torchvision.models.resnet import BasicBlock, ResNet
 
-MODELS = ("resnet18-new", "resnet18", "lmrn", "lightcnn29")
+MODELS = ("resnet18-new", "resnet18", "lmrn", "lightcnn29", "lightcnn29v2", "lightcnn9")
 
 
 class Shape(NamedTuple):
@@ -70,6 +70,11 @@ def projection(inputs: int, outputs: int, stride: int) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, 1, stride, bias=False)
 
 
+def flattened(image: Shape) -> int:
+    """The size of a LightCNN's last map."""
+    return (image.height // 16) * (image.width // 16) * 128
+
+
 class Block(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -107,24 +112,56 @@ class LightCnn(FaceNetwork):
             self.stage = nn.ModuleList(projection(self.WIDTHS[i], self.WIDTHS[i + 1], 2) for i in range(3))
         if levels >= 4:
             self.skip = nn.ModuleList(projection(width, width, 1) for width in self.WIDTHS[:4])
-        features = (image.height // 16) * (image.width // 16) * self.WIDTHS[-1]
-        self.fc = Mfm(nn.Linear(features, 2 * self.EMBEDDING))
+        features = flattened(image)
+        self.fc: nn.Module = Mfm(nn.Linear(features, 2 * self.EMBEDDING))
         self.fc2 = nn.Linear(self.EMBEDDING, classes)
 
+    def pool(self, x: Tensor) -> Tensor:
+        return max_pool2d(x, 2)
+
     def embed(self, images: Tensor) -> Tensor:
-        x = first = max_pool2d(self.conv1(images), 2)
+        x = first = self.pool(self.conv1(images))
         for stage, numbers in enumerate([[1], [2], [3, 4]]):
             stage_input = x
             for number in numbers:
                 blocks = getattr(self, f"block{number}")(x)
                 x = blocks + self.skip[number - 1](x) if self.levels >= 4 else blocks
                 x = getattr(self, f"group{number}")(x)
-            x = max_pool2d(x, 2)
+            x = self.pool(x)
             if self.levels >= 3:
                 x = x + self.stage[stage](stage_input)
         if self.levels >= 2:
             x = x + self.root(first)
         embedding: Tensor = self.fc(x.flatten(1))
+        return embedding
+
+    def classifier(self) -> nn.Module:
+        return self.fc2
+
+
+class LightCnnV2(LightCnn):
+    def __init__(self, image: Shape, classes: int) -> None:
+        super().__init__(image, classes, levels=1)
+        self.fc = nn.Linear(flattened(image), self.EMBEDDING)
+        self.fc2 = nn.Linear(self.EMBEDDING, classes, bias=False)
+
+    def pool(self, x: Tensor) -> Tensor:
+        return max_pool2d(x, 2) + avg_pool2d(x, 2)
+
+
+class LightCnn9(FaceNetwork):
+    def __init__(self, image: Shape, classes: int) -> None:
+        super().__init__()
+        pool = nn.MaxPool2d(2, ceil_mode=True)
+        stem = conv_mfm(image.channels, 48, 5)
+        self.features = nn.Sequential(
+            stem, pool, Group(48, 96), pool, Group(96, 192), pool, Group(192, 128), Group(128, 128), pool
+        )
+        self.fc1 = Mfm(nn.Linear(flattened(image), 2 * LightCnn.EMBEDDING))
+        self.fc2 = nn.Linear(LightCnn.EMBEDDING, classes)
+
+    def embed(self, images: Tensor) -> Tensor:
+        embedding: Tensor = self.fc1(self.features(images).flatten(1))
         return embedding
 
     def classifier(self) -> nn.Module:
@@ -146,4 +183,8 @@ class Architecture:
             raise ValueError(f"the model {self.model!r} is not one of {', '.join(MODELS)}")
         if self.model.startswith("resnet"):
             return ResNet18(self.image.channels, classes, fine_stem=self.model == "resnet18-new")
+        if self.model == "lightcnn9":
+            return LightCnn9(self.image, classes)
+        if self.model == "lightcnn29v2":
+            return LightCnnV2(self.image, classes)
         return LightCnn(self.image, classes, self.levels if self.model == "lmrn" else 1)

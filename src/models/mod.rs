@@ -26,10 +26,21 @@ pub enum Model {
     Lmrn,
     /// LightCNN-29
     Lightcnn29,
+    /// LightCNN-29 v2, whose pools add the mean to the maximum
+    Lightcnn29v2,
+    /// LightCNN-9
+    Lightcnn9,
 }
 
 impl Model {
-    pub const ALL: [Self; 4] = [Self::Resnet18New, Self::Resnet18, Self::Lmrn, Self::Lightcnn29];
+    pub const ALL: [Self; 6] = [
+        Self::Resnet18New,
+        Self::Resnet18,
+        Self::Lmrn,
+        Self::Lightcnn29,
+        Self::Lightcnn29v2,
+        Self::Lightcnn9,
+    ];
 
     pub fn is_resnet(self) -> bool {
         matches!(self, Self::Resnet18New | Self::Resnet18)
@@ -78,13 +89,17 @@ impl Architecture {
     }
 
     pub fn network(&self, classes: usize, dropout: f64) -> Result<Network> {
-        use lightcnn::Start;
+        use lightcnn::Variant;
         self.check()?;
         match self.model {
             Model::Resnet18New => resnet::network(self.input, resnet::FINE_STEM, classes, dropout),
             Model::Resnet18 => resnet::network(self.input, resnet::ORIGINAL_STEM, classes, dropout),
-            Model::Lmrn => lightcnn::network(self.input, self.levels, Start::LayerDefaults, classes, dropout),
-            Model::Lightcnn29 => lightcnn::network(self.input, 1, Start::DampedBlocks, classes, dropout),
+            Model::Lmrn => {
+                lightcnn::network(self.input, Variant::Lmrn { levels: self.levels }, classes, dropout)
+            }
+            Model::Lightcnn29 => lightcnn::network(self.input, Variant::TwentyNine, classes, dropout),
+            Model::Lightcnn29v2 => lightcnn::network(self.input, Variant::TwentyNineV2, classes, dropout),
+            Model::Lightcnn9 => lightcnn::network(self.input, Variant::Nine, classes, dropout),
         }
     }
 }
@@ -96,11 +111,11 @@ mod tests {
 
     #[test]
     fn parameter_counts_are_the_published_ones() {
-        for (model, expected) in Model::ALL.into_iter().zip([11_167_680, 11_170_240, 12_627_040, 12_573_280])
-        {
+        let counts = [11_167_680, 11_170_240, 12_627_040, 12_573_280, 10_475_872, 5_480_864];
+        for (model, expected) in Model::ALL.into_iter().zip(counts) {
             let network = Architecture::new(model).network(40, 0.5).unwrap();
-            let (backbone, _classifier) = network.parameters().split_last_chunk::<2>().unwrap();
-            let trained = backbone.iter().filter(|parameter| parameter.role != Role::Statistic);
+            let backbone = network.parameters().iter().filter(|parameter| parameter.dimensions[0] != 40);
+            let trained = backbone.filter(|parameter| parameter.role != Role::Statistic);
             assert_eq!(trained.map(|parameter| parameter.elements()).sum::<usize>(), expected, "{model}");
         }
     }

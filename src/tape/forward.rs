@@ -127,7 +127,7 @@ impl Builder<'_> {
                     output: output.buffer,
                 })
             }
-            Op::MaxPool { input, window } => {
+            Op::MaxPool { input, window, plus_mean } => {
                 let winners = training.then(|| self.storages.transient(Element::Byte, output.buffer.len));
                 selections.extend(winners.map(|winners| Selection::Pool { pool: chain.head, winners }));
                 Instruction::MaxPool(MaxPool {
@@ -135,6 +135,7 @@ impl Builder<'_> {
                     normed: None,
                     small: output,
                     window,
+                    plus_mean,
                     winners,
                 })
             }
@@ -168,7 +169,8 @@ impl Builder<'_> {
             set.stored
         );
         let output = self.tensor(shape);
-        self.emit(Instruction::Gather(Gather { images: self.images, set, output }));
+        let normalisation = self.network.normalisation();
+        self.emit(Instruction::Gather(Gather { images: self.images, set, normalisation, output }));
         Ok(output)
     }
 

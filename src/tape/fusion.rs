@@ -56,7 +56,8 @@ pub(super) fn fuse(network: &Network, outputs: &[Value], training: bool) -> Vec<
                 chain.mfm = extend(&|value, op| matches!(op, Op::Mfm { .. }).then_some(value));
                 if chain.mfm.is_some() && shape.height.is_multiple_of(2) && shape.width.is_multiple_of(2) {
                     chain.pool = extend(&|value, op| {
-                        matches!(op, Op::MaxPool { window: Window::HALVING, .. }).then_some(value)
+                        matches!(op, Op::MaxPool { window: Window::HALVING, plus_mean: false, .. })
+                            .then_some(value)
                     });
                 }
                 // A backward pass would need the sums, and the ReLU's gradient taken before the layer's.

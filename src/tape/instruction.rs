@@ -7,7 +7,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Buffer, ImageSet, Loss, Optimizer, Shape, Window};
+use super::{Buffer, ImageSet, Loss, Normalisation, Optimizer, Shape, Window};
 
 /// A batch of activations or of their gradients. `shape` counts the padding channels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,11 +29,12 @@ pub struct Feed {
     pub losses: Buffer,
 }
 
-/// Cuts the current slot's samples from the stored images, divides by 255 and adds their noise.
+/// Cuts the current slot's samples from the stored images, divides by 255, adds their noise and normalises.
 #[derive(Clone, Copy, Debug)]
 pub struct Gather {
     pub images: Buffer,
     pub set: ImageSet,
+    pub normalisation: Normalisation,
     pub output: Tensor,
 }
 
@@ -197,6 +198,8 @@ pub struct MaxPool {
     pub normed: Option<Normed>,
     pub small: Tensor,
     pub window: Window,
+    /// As in [`super::Op::MaxPool`].
+    pub plus_mean: bool,
     /// A byte for each element of `small`: the winning tap, row by row. `None` in inference.
     pub winners: Option<Buffer>,
 }

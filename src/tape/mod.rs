@@ -23,7 +23,7 @@ pub use job::{ImageSet, Job, Loss, Objective, Optimizer, OptimizerKind, Precisio
 pub use layout::{CHANNEL_MULTIPLE, ParameterLayout};
 pub use memory::{Allocation, Buffer, Element, Place, Placement};
 pub(crate) use memory::{MemoryMap, Storages};
-pub use op::{NORM_EPSILON, NORM_MOMENTUM, Node, NormParameters, Op, Shape, Value, Window};
+pub use op::{NORM_EPSILON, NORM_MOMENTUM, Node, NormParameters, Normalisation, Op, Shape, Value, Window};
 pub use parameter::{Parameter, ParameterId, Role, Start, Weights};
 pub use plan::{MAX_BATCH, Phase, Plan, Target, WeightSet};
 pub use record::{Layer, Network, Tape};

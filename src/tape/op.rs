@@ -76,6 +76,31 @@ impl Window {
     }
 }
 
+/// What a network does to each channel of its pixels before the first layer pads them with zeros:
+/// (pixel − mean) / deviation. A grey image takes the first of each three.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Normalisation {
+    pub mean: [f64; 3],
+    pub deviation: [f64; 3],
+}
+
+impl Normalisation {
+    pub const NONE: Self = Self { mean: [0.0; 3], deviation: [1.0; 3] };
+
+    /// ImageNet's. For grey it is the mean over the three colours, as in timm's loader.
+    pub fn imagenet(channels: usize) -> Self {
+        let fit =
+            |colours: [f64; 3]| if channels == 1 { [colours.iter().sum::<f64>() / 3.0; 3] } else { colours };
+        Self { mean: fit([0.485, 0.456, 0.406]), deviation: fit([0.229, 0.224, 0.225]) }
+    }
+}
+
+impl Default for Normalisation {
+    fn default() -> Self {
+        Self::NONE
+    }
+}
+
 /// The result of an operation: its position on the tape.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Value(pub(crate) usize);
@@ -97,7 +122,7 @@ pub struct NormParameters {
 /// One operation. Wherever candidates tie, the first wins.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Op {
-    /// The batch's augmented pixels, from 0 to 1.
+    /// The batch's augmented pixels, from 0 to 1, after the network's [`Normalisation`].
     Image,
     /// A tensor that the caller sets, and whose gradient the caller may read.
     Variable,
@@ -126,6 +151,8 @@ pub enum Op {
     MaxPool {
         input: Value,
         window: Window,
+        /// Adds the window's mean, in which padding counts as zeros.
+        plus_mean: bool,
     },
     /// The mean of each channel over the whole map.
     AveragePool {

@@ -2,7 +2,10 @@
 
 use anyhow::{Result, bail, ensure};
 
-use super::{Node, NormParameters, Op, Parameter, ParameterId, Role, Shape, Start, Value, Weights, Window};
+use super::{
+    Node, NormParameters, Normalisation, Op, Parameter, ParameterId, Role, Shape, Start, Value, Weights,
+    Window,
+};
 
 /// The largest side and stride of a window: the position of a pool's winner has to fit in a byte.
 const MAX_WINDOW: usize = 16;
@@ -37,6 +40,7 @@ impl Layer {
 pub struct Tape {
     nodes: Vec<Node>,
     parameters: Vec<Parameter>,
+    normalisation: Normalisation,
     mistake: Option<String>,
 }
 
@@ -55,6 +59,16 @@ impl Tape {
         let first = self.nodes.iter().all(|node| node.op != Op::Image);
         self.require(first, || "a network takes one image".into());
         self.push(Op::Image, shape)
+    }
+
+    /// The same, with a mean and a deviation taken out after the augmentation.
+    pub fn normalised_image(&mut self, shape: Shape, normalisation: Normalisation) -> Value {
+        let Normalisation { mean, deviation } = normalisation;
+        let sound =
+            mean.iter().all(|it| it.is_finite()) && deviation.iter().all(|&it| it.is_finite() && it > 0.0);
+        self.require(sound, || format!("{normalisation:?} needs finite numbers, and deviations above zero"));
+        self.normalisation = normalisation;
+        self.image(shape)
     }
 
     pub fn variable(&mut self, shape: Shape) -> Value {
@@ -90,7 +104,13 @@ impl Tape {
 
     pub fn max_pool(&mut self, input: Value, window: Window) -> Value {
         let shape = self.slide(input, window);
-        self.push(Op::MaxPool { input, window }, shape)
+        self.push(Op::MaxPool { input, window, plus_mean: false }, shape)
+    }
+
+    /// Each window's maximum plus its mean.
+    pub fn max_plus_mean_pool(&mut self, input: Value, window: Window) -> Value {
+        let shape = self.slide(input, window);
+        self.push(Op::MaxPool { input, window, plus_mean: true }, shape)
     }
 
     pub fn average_pool(&mut self, input: Value) -> Value {
@@ -137,7 +157,8 @@ impl Tape {
         if let Some(mistake) = self.mistake {
             bail!("the network cannot be built: {mistake}");
         }
-        let network = Network { nodes: self.nodes, parameters: self.parameters, embedding, logits };
+        let Self { nodes, parameters, normalisation, .. } = self;
+        let network = Network { nodes, parameters, normalisation, embedding, logits };
         let reads_pixels = [embedding, logits].iter().any(|&output| network.op(output) == Op::Image);
         ensure!(!reads_pixels, "the network cannot be built: its output is the image itself");
         Ok(network)
@@ -196,6 +217,7 @@ impl Tape {
 pub struct Network {
     nodes: Vec<Node>,
     parameters: Vec<Parameter>,
+    normalisation: Normalisation,
     embedding: Value,
     logits: Value,
 }
@@ -233,6 +255,10 @@ impl Network {
     /// The shape of the image, for a network that takes one.
     pub fn input(&self) -> Option<Shape> {
         self.nodes.iter().find(|node| node.op == Op::Image).map(|node| node.shape)
+    }
+
+    pub fn normalisation(&self) -> Normalisation {
+        self.normalisation
     }
 
     pub fn starting_weights(&self, seed: u64) -> Weights {

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::Suite;
 use super::trial::Trial;
-use crate::tape::{ImageSet, Layer, Sample, Shape, Window};
+use crate::tape::{ImageSet, Layer, Normalisation, Sample, Shape, Window};
 
 /// Batches and maps, from a lone element to more pixels than one block of threads takes.
 const SIZES: [(usize, Shape); 7] = [
@@ -53,6 +53,15 @@ fn pools(suite: &mut Suite, batch: usize, shape: Shape) -> Result<()> {
             })?;
             let name = format!("max-pool/{batch}x{shape}-k{}s{}", window.size, window.stride);
             trial.check_rounded_and_exact(suite, &name)?;
+
+            let trial = Trial::new(batch, |tape| {
+                let input = tape.variable(shape);
+                tape.max_plus_mean_pool(input, window)
+            })?;
+            // A ninth is never exact.
+            let check =
+                if window == Window::HALVING { Trial::check_rounded_and_exact } else { Trial::check_rounded };
+            check(&trial, suite, &format!("{name}-plus-mean"))?;
         }
     }
     let trial = Trial::new(batch, |tape| {
@@ -80,15 +89,22 @@ fn elementwise(suite: &mut Suite, batch: usize, shape: Shape) -> Result<()> {
     Trial { earlier_steps: 2, ..trial }.check_rounded(suite, &format!("dropout/{batch}x{shape}"))
 }
 
-/// Each kind of noise, mirrored and not, with shifts that reach past every edge of the stored image.
+/// Each kind of noise, mirrored and not, with shifts that reach past every edge of the stored image. A
+/// normalised image meets a layer with padding, which has to stay zero.
 fn augmentation(suite: &mut Suite) -> Result<()> {
     const IMAGES: usize = 5;
     const SHIFTS: [(i16, i16); 7] = [(0, 0), (1, -1), (-2, 3), (4, 4), (-5, -6), (0, 40), (-40, 0)];
-    for (input, stored) in [
-        (Shape::new(16, 16, 1), Shape::new(18, 18, 1)),
-        (Shape::new(14, 14, 1), Shape::new(14, 14, 1)),
-        (Shape::new(7, 12, 3), Shape::new(10, 17, 3)),
+    for (input, stored, normalised) in [
+        (Shape::new(16, 16, 1), Shape::new(18, 18, 1), false),
+        (Shape::new(14, 14, 1), Shape::new(14, 14, 1), false),
+        (Shape::new(7, 12, 3), Shape::new(10, 17, 3), false),
+        (Shape::new(8, 8, 1), Shape::new(9, 9, 1), true),
+        (Shape::new(7, 12, 3), Shape::new(10, 17, 3), true),
     ] {
+        let (normalisation, window, form) = match normalised {
+            true => (Normalisation::imagenet(input.channels), Window::centred(7, 2), "-normalised"),
+            false => (Normalisation::NONE, Window::POINT, ""),
+        };
         let samples: Vec<Sample> = (0..21)
             .map(|index| {
                 let (shift_y, shift_x) = SHIFTS[index % SHIFTS.len()];
@@ -97,12 +113,12 @@ fn augmentation(suite: &mut Suite) -> Result<()> {
             })
             .collect();
         let trial = Trial::new(samples.len(), |tape| {
-            let image = tape.image(input);
-            tape.conv(image, Layer::new("layer", 16), Window::POINT)
+            let image = tape.normalised_image(input, normalisation);
+            tape.conv(image, Layer::new("layer", 16), window)
         })?;
         let images =
             Some(ImageSet { noise_sigma: 0.2, noise_fraction: 0.3, ..ImageSet::new(IMAGES, stored) });
-        let name = format!("augment/{input}-from-{stored}");
+        let name = format!("augment/{input}-from-{stored}{form}");
         Trial { samples, images, earlier_steps: 2, ..trial }.check_rounded(suite, &name)?;
     }
     Ok(())

@@ -8,7 +8,7 @@ use super::inputs::Numbers;
 use super::winograd::{TRANSFORM_ROUNDINGS, Winograd};
 use crate::backend::Magnitudes;
 use crate::backend::reference::{Moments, Partials, Pass, Tensor, rows};
-use crate::tape::{NORM_EPSILON, NormParameters, Op, Precision, Value};
+use crate::tape::{NORM_EPSILON, NormParameters, Normalisation, Op, Precision, Value};
 
 /// The spacing of f32 numbers at 1. It is twice the error of rounding, since tensor cores truncate.
 pub const ULP: f64 = f32::EPSILON as f64;
@@ -71,10 +71,18 @@ impl<'a> Rounding<'a> {
             apply(&|input| pass.values[&input].abs() + inherited(input) / share) * share
         };
         let unrounded = match op {
+            Op::MaxPool { window, plus_mean: true, .. } => linear(window.taps() + 1),
             // A maximum moves no further than the candidate that moves most.
             Op::Mfm { .. } | Op::MaxPool { .. } | Op::Relu { .. } => return apply(&inherited),
-            // A normal draw comes from f32's logarithm, root and sine, on a radius of up to 6.
-            Op::Image => exact * 2.0 * ULP + self.noise_sigma * 128.0 * ULP,
+            Op::Image => {
+                let Normalisation { mean, deviation } = pass.network.normalisation();
+                // The pixel is at most this far from `exact`, in the same units. Both it and the mean are rounded.
+                let offset: Array1<f64> = (0..exact.dim().3).map(|c| mean[c].abs() / deviation[c]).collect();
+                // A normal draw comes from f32's logarithm, root and sine, on a radius of up to 6.
+                let noise =
+                    self.noise_sigma * 128.0 * ULP / deviation.into_iter().fold(f64::INFINITY, f64::min);
+                (exact.abs() + offset * 2.0) * 2.0 * ULP + noise
+            }
             Op::Conv { input, weight, window, .. } => {
                 let channels = pass.network.shape(input).channels;
                 let direct = linear(window.taps() * channels);
@@ -103,6 +111,7 @@ impl<'a> Rounding<'a> {
             Op::Image | Op::Variable | Op::Add { .. } | Op::Mfm { .. } | Op::Relu { .. } => {
                 return scaled(exact, 0.0, 0.0);
             }
+            Op::MaxPool { window, plus_mean: true, .. } => (sum_error(2 * window.taps()), 0.0),
             Op::MaxPool { window, .. } if window.stride >= window.size => return scaled(exact, 0.0, 0.0),
             Op::MaxPool { window, .. } => (sum_error(window.taps()), 0.0),
             Op::Conv { window, .. } => {

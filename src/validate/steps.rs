@@ -16,11 +16,13 @@ const PEOPLE: usize = 12;
 const DROPOUT: f64 = 0.5;
 
 /// Model, levels, input and batch. ResNet's last batch norms need a few values a channel to be well posed.
-const STEPS: [(Model, u8, Shape, usize); 6] = [
+const STEPS: [(Model, u8, Shape, usize); 8] = [
     (Model::Resnet18New, 3, Shape::new(32, 32, 1), 6),
     (Model::Resnet18, 3, Shape::new(64, 64, 1), 6),
     (Model::Lmrn, 3, Shape::new(32, 32, 1), 4),
     (Model::Lightcnn29, 3, Shape::new(16, 32, 1), 4),
+    (Model::Lightcnn29v2, 3, Shape::new(16, 16, 1), 4),
+    (Model::Lightcnn9, 3, Shape::new(32, 16, 1), 4),
     (Model::Lmrn, 2, Shape::new(16, 16, 3), 4),
     (Model::Lmrn, 4, Shape::new(16, 16, 1), 4),
 ];

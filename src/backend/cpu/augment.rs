@@ -1,11 +1,11 @@
-//! Cuts a batch from the stored images, and adds its noise.
+//! Cuts a batch from the stored images, adds its noise and normalises it.
 
 use rayon::prelude::*;
 
 use super::memory::Frame;
 use crate::random::{noise_words, normal_pair, unit_interval};
 use crate::tape::instruction::Gather;
-use crate::tape::{ImageSet, Noise};
+use crate::tape::{ImageSet, Noise, Normalisation};
 
 pub fn gather(it: &Gather, frame: &Frame) {
     let (state, seed) = (*frame.state(), frame.job().seed);
@@ -32,7 +32,18 @@ pub fn gather(it: &Gather, frame: &Frame) {
                 Noise::SaltAndPepper => add_salt_and_pepper(pixel, words(), &it.set),
             }
         }
+        if it.normalisation != Normalisation::NONE {
+            normalise(row, shape.channels, it.normalisation);
+        }
     });
+}
+
+fn normalise(row: &mut [f32], channels: usize, Normalisation { mean, deviation }: Normalisation) {
+    for pixel in row.chunks_exact_mut(channels) {
+        for ((value, mean), deviation) in pixel.iter_mut().zip(mean).zip(deviation) {
+            *value = (*value - mean as f32) / deviation as f32;
+        }
+    }
 }
 
 fn add_gaussian(pixel: &mut [f32], words: [u32; 4], set: &ImageSet) {

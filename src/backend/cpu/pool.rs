@@ -1,4 +1,4 @@
-//! Max-pooling and the mean over a map.
+//! Max-pooling, with or without each window's mean, and the mean over a map.
 
 use std::ops::Range;
 
@@ -48,7 +48,7 @@ fn max_row(
 ) {
     let (large @ Shape { channels, .. }, small, window) = (it.large.shape, it.small.shape, it.window);
     let (image, y) = (row / small.height, row % small.height);
-    let down = taps_inside(window, y, large.height);
+    let (down, tap_share) = (taps_inside(window, y, large.height), (window.taps() as f32).recip());
     for x in 0..small.width {
         let across = taps_inside(window, x, large.width);
         for at in groups(channels) {
@@ -56,7 +56,7 @@ fn max_row(
                 #[inline(always)]
                 |affine| affine.group(at),
             );
-            let mut best = [f32::NEG_INFINITY; LANES];
+            let (mut best, mut sum) = ([f32::NEG_INFINITY; LANES], [0.0; LANES]);
             let mut taps = [(down.start * window.size + across.start) as u32; LANES];
             for tap_y in down.clone() {
                 let line = (image * large.height + y * window.stride + tap_y - window.padding) * large.width;
@@ -68,7 +68,11 @@ fn max_row(
                         candidate = affine.rectified(candidate);
                     }
                     challenge(simd, &mut best, &mut taps, candidate, (tap_y * window.size + tap_x) as u32);
+                    sum = lanewise(|lane| sum[lane] + candidate[lane]);
                 }
+            }
+            if it.plus_mean {
+                best = lanewise(|lane| best[lane] + tap_share * sum[lane]);
             }
             store(output, x * channels + at, best);
             if !winners.is_empty() {
@@ -92,7 +96,7 @@ fn gradient_row(it: MaxPool, gradient: &[f32], winners: &[u8], row: usize, resul
     let (Shape { height, width, channels }, window) = (it.small.shape, it.window);
     let (image, y) = (row / it.large.shape.height, row % it.large.shape.height);
     let tap = |position: usize, index: usize| position + window.padding - index * window.stride;
-    let down = covering(window, y, height);
+    let (down, tap_share) = (covering(window, y, height), (window.taps() as f32).recip());
     for (x, result) in result.chunks_exact_mut(channels).enumerate() {
         let across = covering(window, x, width);
         result.fill(0.0);
@@ -102,8 +106,11 @@ fn gradient_row(it: MaxPool, gradient: &[f32], winners: &[u8], row: usize, resul
                 let (gradient, winners) = (&gradient[start..][..channels], &winners[start..][..channels]);
                 let tap = (tap(y, window_y) * window.size + tap(x, window_x)) as u8;
                 for at in groups(channels) {
-                    let (sum, gradient, winners): (Lanes, Lanes, Lanes<u8>) =
+                    let (mut sum, gradient, winners): (Lanes, Lanes, Lanes<u8>) =
                         (load(result, at), load(gradient, at), load(winners, at));
+                    if it.plus_mean {
+                        sum = lanewise(|lane| sum[lane] + tap_share * gradient[lane]);
+                    }
                     store(
                         result,
                         at,

@@ -54,6 +54,7 @@ arguments! {
     usize: |count| [Field::Word(*count as u32)];
     bool: |flag| [Field::Word((*flag).into())];
     f64: |number| [Field::Word((*number as f32).to_bits())];
+    [f64; 3]: |numbers| fields![numbers[0], numbers[1], numbers[2]];
     Buffer: |buffer| [Field::Buffer(*buffer)];
     Option<Buffer>: |buffer| [buffer.map_or(Field::Null, Field::Buffer)];
     Shape: |shape| fields![shape.height, shape.width, shape.channels];

@@ -81,10 +81,12 @@ impl Lowering {
         fields![self.job.seed as u32, (self.job.seed >> 32) as u32, purpose.stream(site)]
     }
 
-    fn gather(&self, Gather { images, set, output }: Gather) -> Launch {
+    fn gather(&self, Gather { images, set, normalisation, output }: Gather) -> Launch {
         let noise = fields![self.random_stream(Purpose::Noise, 0), set.noise_sigma, set.noise_fraction];
-        let fields =
-            fields![self.feed, images, output.buffer, self.job.batch, set.stored, output.shape, noise];
+        let fields = fields![
+            fields![self.feed, images, output.buffer, self.job.batch, set.stored, output.shape],
+            fields![noise, normalisation.mean, normalisation.deviation]
+        ];
         Launch::new(
             "augment",
             self.typed("gather"),
@@ -96,11 +98,12 @@ impl Lowering {
     fn pool(
         &self,
         kernel: &str,
-        MaxPool { large, small, window, winners, .. }: MaxPool,
+        MaxPool { large, small, window, plus_mean, winners, .. }: MaxPool,
         result: Buffer,
     ) -> Launch {
-        let fields =
-            fields![large.buffer, small.buffer, winners, self.job.batch, large.shape, small.shape, window];
+        let tap_share = if plus_mean { (window.taps() as f64).recip() } else { 0.0 };
+        let sizes = fields![self.job.batch, large.shape, small.shape, window];
+        let fields = fields![large.buffer, small.buffer, winners, sizes, tap_share];
         self.by_runs("pool", kernel, result, fields)
     }
 
@@ -112,7 +115,7 @@ impl Lowering {
     ) -> Launch {
         self.pool(
             kernel,
-            MaxPool { large, normed: None, small, window: Window::POINT, winners: None },
+            MaxPool { large, normed: None, small, window: Window::POINT, plus_mean: false, winners: None },
             result,
         )
     }

@@ -5,6 +5,7 @@
 mod conv;
 mod gather;
 mod loss;
+mod mean;
 mod norm;
 mod optimizer;
 mod pass;
@@ -15,7 +16,7 @@ use std::collections::HashMap;
 use ndarray::{Array2, Array4, ArrayView2};
 
 use super::Choices;
-use crate::tape::{Job, Loss, Network, Objective, Op, Sample, Value, Weights};
+use crate::tape::{Job, Loss, Network, Normalisation, Objective, Op, Sample, Value, Weights};
 pub use gather::gather;
 pub use loss::{Centres, LossOutcome, Pull, Target, Terms};
 pub use norm::Moments;
@@ -79,7 +80,10 @@ impl Reference {
         if let Some(image) = network.values().find(|&value| network.op(value) == Op::Image) {
             let set = job.images.expect("a network that takes images has a job with images");
             let shape = network.shape(image);
-            values.insert(image, gather(&self.images, &set, shape, samples, job.seed, *step));
+            let mut pixels = gather(&self.images, &set, shape, samples, job.seed, *step);
+            let Normalisation { mean, deviation } = network.normalisation();
+            pixels.indexed_iter_mut().for_each(|((.., c), pixel)| *pixel = (*pixel - mean[c]) / deviation[c]);
+            values.insert(image, pixels);
         }
         Pass { network, weights, training, seed: job.seed, step: *step, values, routes: HashMap::new() }
     }

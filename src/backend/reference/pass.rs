@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use ndarray::Axis;
 
 use super::select::{Overruled, Route};
-use super::{Moments, Tensor, conv, norm};
+use super::{Moments, Tensor, conv, mean, norm};
 use crate::backend::Choices;
 use crate::random::dropout_keeps;
 use crate::tape::{NORM_MOMENTUM, Network, NormParameters, Op, ParameterId, Value, Window};
@@ -49,7 +49,10 @@ impl<'a> Pass<'a> {
                 let input = &self.values[&input];
                 let followed = choices.and_then(|choices| choices.winners.get(&value));
                 let route = Route::choose(op, input, shape, followed.map(|it| &it[..]), &mut overruled);
-                let result = route.forward(input);
+                let mut result = route.forward(input);
+                if let Op::MaxPool { window, plus_mean: true, .. } = op {
+                    mean::forward(window, input, &mut result);
+                }
                 self.routes.insert(value, route);
                 result
             }
@@ -86,7 +89,11 @@ impl<'a> Pass<'a> {
                 vec![(input, by_input)]
             }
             Op::Mfm { input } | Op::MaxPool { input, .. } | Op::Relu { input } => {
-                vec![(input, self.routes[&value].backward(&self.values[&input], gradient))]
+                let mut by_input = self.routes[&value].backward(&self.values[&input], gradient);
+                if let Op::MaxPool { window, plus_mean: true, .. } = self.network.op(value) {
+                    mean::backward(window, gradient, &mut by_input);
+                }
+                vec![(input, by_input)]
             }
             Op::Add { left, right } => vec![(left, gradient.clone()), (right, gradient.clone())],
             Op::AveragePool { input } => {
