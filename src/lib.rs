@@ -2,6 +2,8 @@
 
 pub mod backend;
 pub mod data;
+pub mod eval;
+pub mod files;
 pub mod models;
 pub mod random;
 pub mod tape;

@@ -77,7 +77,8 @@ fn zero_steps_save_the_starting_weights_with_their_metadata() {
     assert_eq!([&result["loss"], &result["accuracy"]], [&Value::Null; 2]);
 
     let model = workspace.read("run/model.safetensors");
-    let architecture = Architecture { model: Model::Lmrn, levels: 2, input: Shape::new(32, 32, 1) };
+    let architecture =
+        Architecture { levels: 2, input: Shape::new(32, 32, 1), ..Architecture::new(Model::Lmrn) };
     let network = architecture.network(2, 0.5).unwrap();
     assert_eq!(SafeTensors::deserialize(&model).unwrap().len(), network.parameters().len());
     for (parameter, values) in network.parameters().iter().zip(network.starting_weights(9)) {

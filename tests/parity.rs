@@ -172,7 +172,9 @@ impl Record {
 }
 
 fn assert_parity(model: Model, levels: u8, input: Shape, optimizers: &[&str]) {
-    assert_success(&Record::of(Architecture { model, levels, input }, optimizers).compare());
+    assert_success(
+        &Record::of(Architecture { levels, input, ..Architecture::new(model) }, optimizers).compare(),
+    );
 }
 
 const OPTIMIZERS: [&str; 3] = ["improved-adam", "adam", "sgd"];
@@ -203,7 +205,8 @@ fn the_lightcnns_agree_with_pytorch() {
 #[test]
 #[ignore = "needs PyTorch: run `make parity`"]
 fn only_a_spoiled_tensor_differs_from_pytorch_at_two_levels() {
-    let architecture = Architecture { model: Model::Lmrn, levels: 2, input: Shape::new(16, 16, 1) };
+    let architecture =
+        Architecture { levels: 2, input: Shape::new(16, 16, 1), ..Architecture::new(Model::Lmrn) };
     let mut record = Record::of(architecture, &["sgd"]);
     let (_, gradient) = record.tensors.get_mut("expected/gradient/root.weight").unwrap();
     gradient.iter_mut().for_each(|element| *element *= 1.0 + 3e-9);

@@ -66,7 +66,7 @@ impl Session {
         device: &Device,
         network: &Network,
         job: &Job,
-        weights: &Weights,
+        weights: &[Vec<f32>],
         images: &[u8],
     ) -> Result<Self> {
         let plan = Arc::new(Plan::new(network, job, device.target())?);
@@ -85,7 +85,7 @@ impl Session {
     }
 
     /// Replaces the weights that training works on, and the running statistics.
-    pub fn set_weights(&mut self, weights: &Weights) -> Result<()> {
+    pub fn set_weights(&mut self, weights: &[Vec<f32>]) -> Result<()> {
         let sizes = self.network.parameters().iter().map(|parameter| parameter.elements());
         ensure!(weights.iter().map(Vec::len).eq(sizes), "the weights do not fit the network");
         let (set, statistics) = (self.plan.weights, self.plan.statistics);
@@ -94,6 +94,12 @@ impl Session {
             self.write_floats(buffer, &trained)?;
         }
         self.write_floats(statistics, &self.flatten(weights, statistics, |role| role == Role::Statistic))
+    }
+
+    /// Replaces the first of the job's images.
+    pub fn set_images(&mut self, images: &[u8]) -> Result<()> {
+        ensure!(images.len() <= self.plan.images.len, "there are more images than were planned");
+        self.write(self.plan.images, images)
     }
 
     pub fn plan(&self) -> &Plan {
@@ -222,7 +228,7 @@ impl Session {
     }
 
     /// Lays the parameters that `buffer` holds out as the device does.
-    pub(super) fn flatten(&self, weights: &Weights, buffer: Buffer, holds: fn(Role) -> bool) -> Vec<f32> {
+    pub(super) fn flatten(&self, weights: &[Vec<f32>], buffer: Buffer, holds: fn(Role) -> bool) -> Vec<f32> {
         let mut flat = vec![0.0; buffer.len];
         for ((parameter, layout), values) in
             self.network.parameters().iter().zip(self.plan.layouts()).zip(weights)

@@ -39,6 +39,16 @@ impl NamedTensors {
         Ok(found.values)
     }
 
+    /// Like [`Self::take`], for weights.
+    pub fn take_finite(&mut self, name: &str, dimensions: &[usize]) -> Result<Vec<f32>> {
+        let values = self.take(name, dimensions)?;
+        ensure!(
+            values.iter().fold(true, |all, value| all & value.is_finite()),
+            "its tensor {name:?} is not finite"
+        );
+        Ok(values)
+    }
+
     /// Fails if any is left.
     pub fn finish(self) -> Result<()> {
         let Some(name) = self.0.keys().next() else { return Ok(()) };
@@ -96,13 +106,14 @@ impl Session {
         let parameters = self.network.parameters().to_vec();
         let weights =
             parameters.iter().map(|it| tensors.take(&format!("{WEIGHTS}{}", it.name), &it.dimensions));
-        self.set_weights(&weights.collect::<Result<_>>()?)?;
+        self.set_weights(&weights.collect::<Result<Vec<_>>>()?)?;
         for (prefix, buffer) in self.optimizer_state() {
             let state = parameters.iter().map(|it| match it.role {
                 Role::Statistic => Ok(Vec::new()),
                 _ => tensors.take(&format!("{prefix}.{}", it.name), &it.dimensions),
             });
-            let flat = self.flatten(&state.collect::<Result<_>>()?, buffer, |role| role != Role::Statistic);
+            let flat =
+                self.flatten(&state.collect::<Result<Vec<_>>>()?, buffer, |role| role != Role::Statistic);
             self.write_floats(buffer, &flat)?;
         }
         if let Some(distances) = self.plan.distances {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use facekiln::data::{Dataset, Ignored, Split};
+use facekiln::data::{Dataset, Ignored, Progress, Split};
 use facekiln::train::Settings;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
@@ -13,24 +13,24 @@ use super::output::note;
 const PEOPLE_NAMED: usize = 3;
 
 /// Hands `read` a callback that moves a bar, which shows in a terminal alone.
-pub fn with_bar<T>(read: impl FnOnce(&(dyn Fn(usize, usize) + Sync)) -> Result<T>) -> Result<T> {
-    let counting = ProgressStyle::with_template("decoding {wide_bar} {pos}/{len}")?;
+pub fn with_bar<T>(verb: &str, read: impl FnOnce(Progress) -> Result<T>) -> Result<T> {
+    let counting = ProgressStyle::with_template(&format!("{verb} {{wide_bar}} {{pos}}/{{len}}"))?;
     let bar = ProgressBar::no_length()
         .with_style(ProgressStyle::with_template("{spinner} finding the images")?)
         .with_finish(ProgressFinish::AndClear);
     bar.enable_steady_tick(Duration::from_millis(100));
     read(&|done, total| {
-        if done == 1 {
+        if bar.length().is_none() {
             bar.set_length(total as u64);
             bar.set_style(counting.clone());
         }
-        bar.inc(1);
+        bar.set_position(bar.position().max(done as u64));
     })
 }
 
 /// The set to train on. Whatever is left out of it is named.
 pub fn for_training(settings: &Settings) -> Result<Dataset> {
-    let data = with_bar(|progress| settings.read_dataset(progress))?;
+    let data = with_bar("decoding", |progress| settings.read_dataset(progress))?;
     let Ignored { unreadable, leaks, strangers, .. } = &data.ignored;
     if let Some(clutter) = clutter(&data.ignored) {
         note(format!("ignoring {clutter}"));

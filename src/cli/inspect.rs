@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use facekiln::data::{Augment, Copies, Dataset, Inspection, read_set};
+use facekiln::data::{Augment, Copies, Dataset, Inspection, Template};
 use facekiln::models::Model;
 use facekiln::tape::Shape;
-use facekiln::train::{ContactSheet, Flags, Settings, StepFlags, parse_shape};
+use facekiln::train::{ContactSheet, Flags, Settings, StepFlags};
 use serde::Serialize;
 
 use super::data::{clutter, with_bar};
@@ -26,6 +26,9 @@ pub struct Arguments {
     /// The folder that a list's paths start from [default: the list's own]
     #[arg(long, value_name = "DIR")]
     root: Option<PathBuf>,
+    /// Aligns the photos first, by a file of five points a face or a folder of .5pt files
+    #[arg(long, value_name = "FILE")]
+    landmarks: Option<PathBuf>,
     /// Draws what the network will see, augmentation included
     #[arg(long, value_name = "FILE.png", value_parser = parse_sheet)]
     sheet: Option<PathBuf>,
@@ -33,8 +36,11 @@ pub struct Arguments {
     #[arg(long, help_heading = SHEET)]
     model: Option<Model>,
     /// The network's input
-    #[arg(long, value_name = "HxWxC", value_parser = parse_shape, help_heading = SHEET)]
+    #[arg(long, value_name = "HxWxC", help_heading = SHEET)]
     input: Option<Shape>,
+    /// What to align to
+    #[arg(long, ignore_case = true, help_heading = SHEET)]
+    template: Option<Template>,
     /// none, or any of noise,crop,mirror
     #[arg(long, value_name = "LIST", help_heading = SHEET)]
     augment: Option<Augment>,
@@ -63,13 +69,36 @@ fn parse_sheet(text: &str) -> Result<PathBuf> {
 }
 
 pub fn run(arguments: Arguments, global: &Global) -> Result<(), Failure> {
-    let Arguments { data, root, sheet, model, input, augment, noise_sigma, noise_fraction, seed } = arguments;
+    let Arguments {
+        data,
+        root,
+        landmarks,
+        sheet,
+        model,
+        input,
+        template,
+        augment,
+        noise_sigma,
+        noise_fraction,
+        seed,
+    } = arguments;
     let step = StepFlags { model, input, ..StepFlags::default() };
-    let flags = Flags { step, augment, noise_sigma, noise_fraction, seed, ..Flags::default() };
+    let flags = Flags {
+        data: Some(data),
+        root,
+        landmarks,
+        template,
+        step,
+        augment,
+        noise_sigma,
+        noise_fraction,
+        seed,
+        ..Flags::default()
+    };
     let settings = Settings::new(flags).map_err(Failure::Usage)?;
     note_idle(&settings);
 
-    let data = with_bar(|progress| read_set(&data, root.as_deref(), settings.framing(), progress))?;
+    let data = with_bar("decoding", |progress| settings.read_as_found(progress))?;
     let inspection = Inspection::new(&data);
     if !global.json {
         print_inspection(&inspection, &data)?;

@@ -1,6 +1,8 @@
 //! The command line. Each command parses its flags, calls the library and prints.
 
 mod data;
+mod embed;
+mod faces;
 mod inspect;
 mod output;
 mod profile;
@@ -40,6 +42,8 @@ enum Command {
     Train(Box<train::Arguments>),
     /// Show what a set of faces holds, and what is wrong with it
     Inspect(inspect::Arguments),
+    /// Save an embedding of each image
+    Embed(embed::Arguments),
     /// Time the passes of a training step, by batch size
     Profile(profile::Arguments),
     /// Check every kernel, and a whole step of each model, against the f64 reference
@@ -142,6 +146,7 @@ fn run(Cli { command, global }: Cli) -> Result<(), Failure> {
     match command {
         Command::Train(arguments) => train::run(*arguments, &global),
         Command::Inspect(arguments) => inspect::run(arguments, &global),
+        Command::Embed(arguments) => embed::run(arguments, &global),
         Command::Profile(arguments) => profile::run(arguments, &global),
         Command::Validate(arguments) => validate::run(arguments, &global),
         Command::TryKernels => Ok(serve_tuner(global.device)?),

@@ -95,7 +95,7 @@ pub fn run(Arguments { out, config, resume, flags }: Arguments, global: &Global)
         }
         None => {
             let pretrained = given.init.as_deref().map(Pretrained::read).transpose()?;
-            pretrained.iter().for_each(|model| model.fill(&mut given.step));
+            pretrained.iter().for_each(|model| model.fill(&mut given));
             let settings = Settings::new(given).map_err(Failure::Usage)?;
             RunFolder::check_free(&out)?;
             Start { settings, earlier: None, pretrained }

@@ -1,24 +1,64 @@
 //! Bringing a decoded image to the size and channels that a network takes.
 
 use anyhow::Result;
+use clap::ValueEnum;
 use fast_image_resize::images::{TypedImage, TypedImageRef};
 use fast_image_resize::pixels::{U8, U8x3};
 use fast_image_resize::{FilterType, PixelTrait, ResizeAlg, ResizeOptions, Resizer};
 use image::DynamicImage;
+use serde::{Deserialize, Serialize};
 
+use super::Template;
 use crate::tape::Shape;
 
-/// Images are stretched to `stored`, and the network's `input` is the centre of that.
+/// How an image is brought to the stored size, and its pixels to the network's range.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Preprocessing {
+    /// All of the image, with pixels from 0 to 1
+    #[default]
+    Stretch,
+    /// The central 87.5%, bilinear, less ImageNet's mean and over its deviation
+    Torchvision,
+    /// The central 95%, bicubic, less ImageNet's mean and over its deviation
+    Timm,
+}
+
+impl Preprocessing {
+    /// How much of the image's shorter side is kept, if its proportions are.
+    pub fn crop_share(self) -> Option<f64> {
+        match self {
+            Self::Stretch => None,
+            Self::Torchvision => Some(0.875),
+            Self::Timm => Some(0.95),
+        }
+    }
+
+    /// The mean and deviation of each channel, on pixels from 0 to 1.
+    pub fn normalisation(self) -> Option<([f64; 3], [f64; 3])> {
+        (self != Self::Stretch).then_some(([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
+    }
+}
+
+/// Images are resized to `stored`, and the network's `input` is the centre of that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Framing {
     pub input: Shape,
     pub stored: Shape,
+    pub preprocessing: Preprocessing,
+    /// What the faces are aligned to: here if they come with landmarks, and else beforehand.
+    pub alignment: Option<Template>,
 }
 
 impl Framing {
     /// Stretches images to the input itself, with no margin around it.
     pub fn exact(input: Shape) -> Self {
-        Self { input, stored: input }
+        Self { input, stored: input, preprocessing: Preprocessing::Stretch, alignment: None }
+    }
+
+    /// Its alignment, or else the template whose size the training images had.
+    pub(crate) fn template(&self, crop_size: Option<(u32, u32)>) -> Option<Template> {
+        self.alignment.or(crop_size.and_then(Template::of_size))
     }
 
     /// Fills `stored`, which has the stored size, from an image of any size and colour type.
@@ -45,8 +85,28 @@ impl Framing {
         let source = TypedImageRef::<P>::from_buffer(width, height, pixels)?;
         let mut target =
             TypedImage::from_buffer(self.stored.width as u32, self.stored.height as u32, stored)?;
-        let bilinear = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(FilterType::Bilinear));
-        Ok(Resizer::new().resize_typed(&source, &mut target, &bilinear)?)
+        let filter = match self.preprocessing {
+            Preprocessing::Timm => FilterType::CatmullRom,
+            _ => FilterType::Bilinear,
+        };
+        let mut options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter));
+        if let Some(share) = self.preprocessing.crop_share() {
+            let [[left, across], [top, down]] = self.centre(share, [width, height].map(f64::from));
+            options = options.crop(left, top, across, down);
+        }
+        Ok(Resizer::new().resize_typed(&source, &mut target, &options)?)
+    }
+
+    /// The start and length on each axis of what torchvision keeps, which resizes to whole pixels and then crops.
+    fn centre(&self, share: f64, sides: [f64; 2]) -> [[f64; 2]; 2] {
+        let kept = [self.stored.width, self.stored.height].map(|side| side as f64);
+        let least = kept.map(|side| (side / share).floor());
+        let tight = usize::from(least[0] * sides[1] < least[1] * sides[0]);
+        [0, 1].map(|axis| {
+            let resized = (least[tight] * sides[axis] / sides[tight]).floor();
+            let start = ((resized - kept[axis]) / 2.0).round_ties_even() * sides[axis] / resized;
+            [start, (kept[axis] * sides[axis] / resized).min(sides[axis] - start)]
+        })
     }
 
     /// Centres an image of the input's size, so that the network sees it unscaled.
@@ -130,7 +190,7 @@ mod tests {
 
     #[test]
     fn an_image_of_the_inputs_size_is_padded_and_not_scaled() {
-        let framing = Framing { input: Shape::new(2, 2, 1), stored: Shape::new(4, 5, 1) };
+        let framing = Framing { stored: Shape::new(4, 5, 1), ..Framing::exact(Shape::new(2, 2, 1)) };
         let stored = fitted(framing, GrayImage::from_raw(2, 2, vec![1, 2, 3, 4]).unwrap());
         assert_eq!(stored, [[1, 1, 2, 2, 2], [1, 1, 2, 2, 2], [3, 3, 4, 4, 4], [3, 3, 4, 4, 4]].concat());
     }

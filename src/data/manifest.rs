@@ -20,6 +20,9 @@ pub struct Listed {
     pub person: String,
     /// In hexadecimal, since not every reader of JSON keeps 64 bits of a number.
     pub checksum: String,
+    /// A checksum of its five points, if it was aligned by any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub landmarks: Option<String>,
     pub held_out: bool,
 }
 
@@ -29,6 +32,7 @@ impl Manifest {
             name: origin.name.clone(),
             person: data.classes[data.labels[index]].clone(),
             checksum: hexadecimal(origin.checksum),
+            landmarks: origin.landmarks.map(hexadecimal),
             held_out: split.holdout.binary_search(&index).is_ok(),
         };
         Self { images: data.origins.iter().enumerate().map(listed).collect() }
@@ -37,8 +41,8 @@ impl Manifest {
     /// 32 hexadecimal digits, which are the same only for equal manifests.
     pub fn digest(&self) -> String {
         let mut hasher = Xxh3::new();
-        for Listed { name, person, checksum, held_out } in &self.images {
-            for text in [name, person, checksum] {
+        for Listed { name, person, checksum, landmarks, held_out } in &self.images {
+            for text in [name, person, checksum].into_iter().chain(landmarks) {
                 hasher.update(&(text.len() as u64).to_le_bytes());
                 hasher.update(text.as_bytes());
             }
@@ -61,6 +65,7 @@ impl Manifest {
             (self.those(|image| !present.contains(&*image.name)), "gone"),
             (now.those(|image| !before.contains_key(&*image.name)), "new"),
             (differing(|old, new| old.checksum != new.checksum), "changed"),
+            (differing(|old, new| old.landmarks != new.landmarks), "aligned by other landmarks"),
             (differing(|old, new| old.person != new.person), "filed under another person"),
         ];
         let causes: Vec<String> = causes.iter().filter_map(|(names, change)| tell(names, change)).collect();

@@ -1,8 +1,10 @@
 //! Face images: where they come from, which are held out, and the order in which they are trained on.
 
+mod align;
 mod decode;
 mod framing;
 mod generated;
+mod images;
 mod inspection;
 mod manifest;
 mod read;
@@ -18,12 +20,14 @@ use rayon::prelude::*;
 use serde::{Serialize, Serializer};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
+pub use align::{Points, Template};
 pub use decode::MAX_PIXELS;
-pub use framing::Framing;
+pub use framing::{Framing, Preprocessing};
 pub use generated::generated_faces;
+pub use images::Images;
 pub use inspection::{Copies, Inspection, Person, Size};
 pub use manifest::{Listed, Manifest};
-pub use read::{read_folder, read_set};
+pub use read::{Progress, read_folder, read_set};
 pub use sampling::{Augment, Sampler};
 pub use source::Layout;
 pub use split::Split;
@@ -52,6 +56,8 @@ pub struct Origin {
     pub name: String,
     /// Of the bytes that it was decoded from.
     pub checksum: u64,
+    /// A checksum of its landmarks, if it was aligned by any.
+    pub landmarks: Option<u64>,
     /// Its width and height, upright.
     pub size: (u32, u32),
     /// Whether the set's own split holds it out.
@@ -108,6 +114,7 @@ impl Dataset {
         let origin = |((image, &label), number): ((&[u8], &usize), usize)| Origin {
             name: format!("{}/{number}", classes[label]),
             checksum: xxh3_64(image),
+            landmarks: None,
             size: (framing.stored.width as u32, framing.stored.height as u32),
             held_out: false,
             seen: false,
@@ -127,6 +134,13 @@ impl Dataset {
 
     pub fn images(&self) -> std::slice::ChunksExact<'_, u8> {
         self.pixels.chunks_exact(self.framing.stored.elements())
+    }
+
+    /// The width and height that all its images had before they were resized, if they agree.
+    pub fn crop_size(&self) -> Option<(u32, u32)> {
+        let first = self.origins.first().filter(|_| self.layout != Layout::Memory)?.size;
+        let shared = self.origins.iter().all(|origin| origin.size == first).then_some(first);
+        self.framing.alignment.map(Template::size).or(shared)
     }
 
     /// The image at `index`, without augmentation.
@@ -157,7 +171,7 @@ impl Dataset {
     }
 
     /// Drops the images that are not `kept`, and the people who then have none.
-    fn retain(&mut self, kept: &[bool]) {
+    pub fn retain(&mut self, kept: &[bool]) {
         fn sieve<T>(items: &mut Vec<T>, kept: &[bool]) {
             let mut kept = kept.iter();
             items.retain(|_| kept.next() == Some(&true));

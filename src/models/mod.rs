@@ -9,6 +9,7 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
+use crate::data::{Framing, Preprocessing, Template};
 use crate::tape::{Network, Shape};
 
 /// The sides of an input are multiples of this, so that every pool halves them exactly.
@@ -45,6 +46,11 @@ impl Model {
     pub fn is_resnet(self) -> bool {
         matches!(self, Self::Resnet18New | Self::Resnet18)
     }
+
+    /// A LightCNN without level-wise shortcuts.
+    pub fn is_plain_lightcnn(self) -> bool {
+        !self.is_resnet() && self != Self::Lmrn
+    }
 }
 
 impl fmt::Display for Model {
@@ -60,19 +66,32 @@ pub struct Architecture {
     /// L-MRN's levels of shortcuts, 1 to 4. The other models ignore it.
     pub levels: u8,
     pub input: Shape,
+    pub preprocessing: Preprocessing,
 }
 
 impl Architecture {
     /// The model as its paper has it.
     pub fn new(model: Model) -> Self {
         let side = if model.is_resnet() { 64 } else { 128 };
-        Self { model, levels: 3, input: Shape::new(side, side, 1) }
+        Self { model, levels: 3, input: Shape::new(side, side, 1), preprocessing: Preprocessing::Stretch }
     }
 
     /// The size that images are stretched to. The input is the centre of that.
     pub fn stored(&self) -> Shape {
         let Shape { height, width, channels } = self.input;
         if self.model.is_resnet() { self.input } else { Shape::new(height / 8 * 9, width / 8 * 9, channels) }
+    }
+
+    /// For images that are not aligned.
+    pub fn framing(&self) -> Framing {
+        Framing { stored: self.stored(), preprocessing: self.preprocessing, ..Framing::exact(self.input) }
+    }
+
+    /// What faces are aligned to, unless something else is asked for.
+    pub fn template(&self) -> Template {
+        let has_arcfaces_size =
+            (self.input.width as u32, self.input.height as u32) == Template::Arcface.size();
+        if self.model.is_resnet() || has_arcfaces_size { Template::Arcface } else { Template::Lightcnn }
     }
 
     pub fn check(&self) -> Result<()> {
@@ -83,6 +102,10 @@ impl Architecture {
             fits(height) && fits(width) && matches!(channels, 1 | 3),
             "the input {} needs sides that are multiples of {SIDE_MULTIPLE}, up to {MAX_SIDE}, and 1 or 3 channels",
             self.input
+        );
+        ensure!(
+            self.preprocessing == Preprocessing::Stretch || (self.model.is_resnet() && channels == 3),
+            "the preprocessing of ImageNet's weights needs a ResNet with three channels"
         );
         ensure!((1..=4).contains(&self.levels), "L-MRN has 1 to 4 levels, not {}", self.levels);
         Ok(())

@@ -1,7 +1,9 @@
 //! The small operations that a model records.
 
 use std::fmt;
+use std::str::FromStr;
 
+use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
 use super::ParameterId;
@@ -40,6 +42,18 @@ impl Shape {
 impl fmt::Display for Shape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}x{}x{}", self.height, self.width, self.channels)
+    }
+}
+
+impl FromStr for Shape {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        let sides: Option<Vec<usize>> =
+            text.split(['x', 'X', '×']).map(|side| side.trim().parse().ok()).collect();
+        let [height, width, channels] =
+            sides.and_then(|it| it.try_into().ok()).context("write it like 64x64x1")?;
+        Ok(Self::new(height, width, channels))
     }
 }
 

@@ -252,6 +252,29 @@ impl Network {
         self.shape(self.logits).channels
     }
 
+    /// The weight and bias of the one linear layer between the embedding and the logits, dropout aside.
+    pub fn classifier(&self) -> Option<(ParameterId, Option<ParameterId>)> {
+        let Op::Linear { input, weight, bias } = self.op(self.logits) else { return None };
+        let is_dropped = matches!(self.op(input), Op::Dropout { input, .. } if input == self.embedding);
+        (input == self.embedding || is_dropped).then_some((weight, bias))
+    }
+
+    /// The network up to its embedding, which is its logits too. Its parameters are the first of these.
+    pub fn backbone(&self) -> Self {
+        let mut backbone = Self { logits: self.embedding, ..self.clone() };
+        let first_parameter = |node: Node| match node.op {
+            Op::Conv { weight, .. } | Op::Linear { weight, .. } => Some(weight),
+            Op::BatchNorm { parameters, .. } => Some(parameters.scale),
+            _ => None,
+        };
+        if let Some(first) =
+            backbone.nodes.split_off(self.embedding.0 + 1).into_iter().find_map(first_parameter)
+        {
+            backbone.parameters.truncate(first.0);
+        }
+        backbone
+    }
+
     /// The shape of the image, for a network that takes one.
     pub fn input(&self) -> Option<Shape> {
         self.nodes.iter().find(|node| node.op == Op::Image).map(|node| node.shape)

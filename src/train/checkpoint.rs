@@ -6,13 +6,12 @@ use safetensors::tensor::TensorView;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::tensor_file::{self, Metadata, VERSION_KEY};
 use super::trainer::Tally;
 use super::{Flags, Settings, TrainingState};
 use crate::backend::Snapshot;
+use crate::files::tensor_file::{self, CHECKPOINT_KEY, VERSION_KEY};
 
 const FORMAT_VERSION: &str = "1";
-const RECORD_KEY: &str = "checkpoint";
 /// The narrowest type lies last in a safetensors file, and no other tensor is made of bytes.
 const CHECKSUM: &str = "xxh3";
 const CHECKSUM_BYTES: usize = size_of::<u64>();
@@ -61,7 +60,7 @@ impl Checkpoint {
         for (name, tensor) in &tensors.0 {
             views.push((name.clone(), tensor_file::floats(&tensor.dimensions, &tensor.values)?));
         }
-        let metadata = [(VERSION_KEY.into(), FORMAT_VERSION.into()), (RECORD_KEY.into(), record)];
+        let metadata = [(VERSION_KEY.into(), FORMAT_VERSION.into()), (CHECKPOINT_KEY.into(), record)];
         let mut bytes = tensor_file::to_bytes(views, metadata.into())?;
         let (body, checksum) = bytes.split_last_chunk_mut().context("there is no room for the checksum")?;
         *checksum = xxh3_64(body).to_le_bytes();
@@ -73,14 +72,10 @@ impl Checkpoint {
         ensure!(xxh3_64(body) == u64::from_le_bytes(*checksum), "it is damaged: its checksum does not match");
         let metadata = tensor_file::metadata(bytes)?;
         tensor_file::check_version(&metadata, FORMAT_VERSION)?;
-        let record = metadata.get(RECORD_KEY).context("it is no checkpoint")?;
+        let record = metadata.get(CHECKPOINT_KEY).context("it is no checkpoint")?;
         let Record { run, step, remembered_rate, tally } =
             serde_json::from_str(record).context("its metadata is damaged")?;
         let tensors = tensor_file::tensors(bytes, |name| name == CHECKSUM)?;
         Ok(Self { run, state: TrainingState { session: Snapshot { step, remembered_rate, tensors }, tally } })
-    }
-
-    pub(super) fn is_described_by(metadata: &Metadata) -> bool {
-        metadata.contains_key(RECORD_KEY)
     }
 }

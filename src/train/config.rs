@@ -16,11 +16,12 @@ use crate::tape::Precision;
 const MAX_BYTES: u64 = 1 << 20;
 const DATA: &str = "data";
 const INIT: &str = "init";
+const LANDMARKS: &str = "landmarks";
 const ROOT: &str = "root";
 const TUNED: &str = "tuned";
 const BACKSLASHES: &str = r"A path with backslashes goes in single quotes, as in 'faces\train'";
 /// What may differ between the parts of one run. The data is known by its content, wherever it lies.
-const FREE_TO_CHANGE: [&str; 5] = [DATA, ROOT, "precision", "kernels", "checkpoint-every"];
+const FREE_TO_CHANGE: [&str; 6] = [DATA, ROOT, LANDMARKS, "precision", "kernels", "checkpoint-every"];
 
 #[derive(Parser)]
 #[command(no_binary_name = true, disable_help_flag = true)]
@@ -49,7 +50,17 @@ impl Flags {
         }
         merged.extend(Table::try_from(&self)?);
 
+        // The file's root and landmarks belong to the file's data.
+        let [given, own] =
+            [&self.data, &saved.data].map(|data| data.as_ref().map(|it| it.canonicalize().ok()));
+        let is_other_data = given.zip(own).is_some_and(|(given, own)| given != own);
         let mut flags = parse(&merged)?;
+        // Without them, the template would claim that the other data is aligned already.
+        if let (true, Some(landmarks), None, None) =
+            (is_other_data, &saved.landmarks, &self.landmarks, self.template)
+        {
+            bail!("{path:?} aligns its own data by {landmarks:?}: give --landmarks for this data too");
+        }
         if self.step.levels.is_none() && flags.step.asks_for_absent_shortcuts() {
             ensure!(
                 !saved.step.asks_for_absent_shortcuts(),
@@ -58,13 +69,10 @@ impl Flags {
             // The shortcuts go with the file's model, which a flag has replaced.
             flags.step.levels = Some(1);
         }
-        // The file's root belongs to the file's list.
-        let [given, own] =
-            [&self.data, &saved.data].map(|data| data.as_ref().map(|it| it.canonicalize().ok()));
-        let is_other_data = given.zip(own).is_some_and(|(given, own)| given != own);
         Ok(Self {
             data: self.data.or(saved.data),
             root: self.root.or(saved.root.filter(|_| !is_other_data)),
+            landmarks: self.landmarks.or(saved.landmarks.filter(|_| !is_other_data)),
             init: self.init.or(saved.init),
             tuned: self.tuned.or(saved.tuned),
             ..flags
@@ -84,7 +92,8 @@ impl Flags {
         let tuned = table.remove(TUNED).map(Value::try_into).transpose();
         let tuned = tuned.with_context(|| format!("the {TUNED} lines are damaged, and may be deleted"))?;
         let root = take_path(&mut table, ROOT, folder)?;
-        Ok(Self { data, root, init, tuned, ..parse(&table)? })
+        let landmarks = take_path(&mut table, LANDMARKS, folder)?;
+        Ok(Self { data, root, landmarks, init, tuned, ..parse(&table)? })
     }
 }
 
@@ -109,7 +118,8 @@ impl Settings {
 
     fn paths(&self) -> Result<Table> {
         let mut paths = Table::new();
-        for (key, path) in [(DATA, self.folder()), (ROOT, self.flags.root.as_deref()), (INIT, self.init())] {
+        let Flags { data, root, landmarks, init, .. } = &self.flags;
+        for (key, path) in [(DATA, data), (ROOT, root), (LANDMARKS, landmarks), (INIT, init)] {
             if let Some(path) = path {
                 paths.insert(key.into(), path::absolute(path)?.to_string_lossy().as_ref().into());
             }

@@ -3,13 +3,13 @@
 use std::fmt::Display;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 use clap::{Args, ValueEnum, value_parser};
 use serde::{Serialize, Serializer};
 
 use super::Schedule;
 use crate::backend::{Kernels, Tuned};
-use crate::data::Augment;
+use crate::data::{Augment, Preprocessing, Template};
 use crate::models::Model;
 use crate::tape::{Optimizer, OptimizerKind, Precision, RateMemory, Shape};
 
@@ -40,7 +40,7 @@ pub struct StepFlags {
     #[arg(long, value_name = "M")]
     pub levels: Option<u8>,
     /// The network's input [default: 64x64x1 for ResNet, else 128x128x1]
-    #[arg(long, value_name = "HxWxC", value_parser = parse_shape)]
+    #[arg(long, value_name = "HxWxC")]
     #[serde(serialize_with = "as_text")]
     pub input: Option<Shape>,
     /// The loss [default: joint; softmax for lightcnn29]
@@ -137,6 +137,16 @@ pub struct Flags {
     #[arg(long, ignore_case = true, help_heading = OPTIMIZER)]
     pub rate_memory: Option<RateMemory>,
 
+    /// Aligns the photos first, by a file of five points a face or a folder of .5pt files
+    #[arg(long, value_name = "FILE", help_heading = IMAGES)]
+    #[serde(skip)]
+    pub landmarks: Option<PathBuf>,
+    /// What to align to, or without --landmarks what the images are aligned to [default: by model]
+    #[arg(long, ignore_case = true, help_heading = IMAGES)]
+    pub template: Option<Template>,
+    /// How a ResNet's images are scaled [default: stretch, or that of --init]
+    #[arg(long, ignore_case = true, help_heading = IMAGES)]
+    pub preprocessing: Option<Preprocessing>,
     /// Images a person to score and not train on; 0 trains on all [default: 1]
     #[arg(long, value_name = "N", help_heading = IMAGES)]
     pub holdout: Option<u32>,
@@ -152,22 +162,13 @@ pub struct Flags {
     pub noise_fraction: Option<f64>,
 }
 
-/// Reads a value of `--input`.
-pub fn parse_shape(text: &str) -> Result<Shape> {
-    let [height, width, channels] = numbers(text, &['x', 'X', '×']).context("write it like 64x64x1")?;
-    Ok(Shape::new(height, width, channels))
-}
-
 fn parse_decay_rates(text: &str) -> Result<[f64; 3]> {
-    let [.., third] = Optimizer::new(OptimizerKind::ImprovedAdam).decay_rates;
-    numbers(text, &[','])
-        .or_else(|| numbers(text, &[',']).map(|[first, second]| [first, second, third]))
-        .context("give two or three numbers, like 0.9,0.999,0.9")
-}
-
-fn numbers<T: std::str::FromStr, const N: usize>(text: &str, separators: &[char]) -> Option<[T; N]> {
-    let parts: Option<Vec<T>> = text.split(separators).map(|part| part.trim().parse().ok()).collect();
-    parts?.try_into().ok()
+    let [.., usual] = Optimizer::new(OptimizerKind::ImprovedAdam).decay_rates;
+    match text.split(',').map(|part| part.trim().parse().ok()).collect::<Option<Vec<f64>>>().as_deref() {
+        Some(&[first, second]) => Ok([first, second, usual]),
+        Some(&[first, second, third]) => Ok([first, second, third]),
+        _ => bail!("give two or three numbers, like 0.9,0.999,0.9"),
+    }
 }
 
 fn as_text<S: Serializer>(value: &Option<impl Display>, serializer: S) -> Result<S::Ok, S::Error> {

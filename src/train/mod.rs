@@ -16,13 +16,11 @@ mod saving;
 mod scoring;
 mod settings;
 mod sheet;
-mod tensor_file;
 mod trainer;
-mod whole_file;
 
 pub use checkpoint::{Checkpoint, RunIdentity};
 pub use divergence::Diverged;
-pub use flags::{Flags, LossKind, StepFlags, parse_shape};
+pub use flags::{Flags, LossKind, StepFlags};
 pub use metrics::Metrics;
 pub use model_file::ModelFile;
 pub use pretrained::{Head, Pretrained};

@@ -1,15 +1,14 @@
 //! The weights that `--init` starts a run from.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
-use clap::ValueEnum;
+use anyhow::{Context, Result, bail};
 
-use super::flags::parse_shape;
-use super::model_file::{BATCH_COUNTER, FORMAT_VERSION};
-use super::{Checkpoint, StepFlags, tensor_file};
+use super::{Checkpoint, Flags};
 use crate::backend::NamedTensors;
+use crate::data::Template;
+use crate::files::tensor_file::{self, CHECKPOINT_KEY};
+use crate::files::{BATCH_COUNTER, Description};
 use crate::models::{Architecture, Model};
 use crate::tape::{Network, Op, Weights};
 
@@ -17,6 +16,7 @@ pub struct Pretrained {
     path: PathBuf,
     /// `None` for a network that is not built in, or a file from another program.
     architecture: Option<Architecture>,
+    template: Option<Template>,
     classes: Option<Vec<String>>,
     tensors: NamedTensors,
 }
@@ -33,58 +33,54 @@ pub enum Head {
 impl Pretrained {
     /// Reads a model or a checkpoint.
     pub fn read(path: &Path) -> Result<Self> {
-        let read = || {
-            ensure!(!path.is_dir(), "it is a folder: give a file, such as a run's model.safetensors");
-            Self::from_bytes(path, &fs::read(path)?)
-        };
+        let read = || Self::from_bytes(path, &tensor_file::open(path)?);
         read().with_context(|| format!("cannot start from {path:?}"))
     }
 
     fn from_bytes(path: &Path, bytes: &[u8]) -> Result<Self> {
         let (path, metadata) = (path.into(), tensor_file::metadata(bytes)?);
-        if Checkpoint::is_described_by(&metadata) {
+        if metadata.contains_key(CHECKPOINT_KEY) {
             let Checkpoint { run, state } = Checkpoint::from_bytes(bytes)?;
-            let architecture = Some(run.read_settings()?.architecture);
+            let settings = run.read_settings()?;
             return Ok(Self {
                 path,
-                architecture,
+                architecture: Some(settings.architecture),
+                template: settings.framing().alignment,
                 classes: Some(run.classes),
                 tensors: state.session.into_weights(),
             });
         }
-        tensor_file::check_version(&metadata, FORMAT_VERSION)?;
-        let architecture = || {
-            Some(Architecture {
-                model: Model::from_str(metadata.get("model")?, false).ok()?,
-                levels: metadata.get("levels")?.parse().ok()?,
-                input: parse_shape(metadata.get("input")?).ok()?,
-            })
-        };
+        let description = Description::read(&metadata)?;
         Ok(Self {
             path,
-            architecture: architecture(),
-            classes: metadata.get("classes").and_then(|list| serde_json::from_str(list).ok()),
+            architecture: description.as_ref().and_then(|it| it.architecture),
+            template: description.as_ref().and_then(|it| it.framing.template(it.crop_size)),
+            classes: description.map(|it| it.classes),
             tensors: tensor_file::tensors(bytes, |name| name.ends_with(BATCH_COUNTER))?,
         })
     }
 
-    /// Gives its model, levels and input to flags that leave them open.
-    pub fn fill(&self, flags: &mut StepFlags) {
-        let Some(Architecture { model, levels, input }) = self.architecture else { return };
-        flags.input.get_or_insert(input);
-        if *flags.model.get_or_insert(model) == Model::Lmrn {
-            flags.levels.get_or_insert(if model == Model::Lmrn { levels } else { 1 });
+    /// Gives its model, levels, input and preparation of images to flags that leave them open.
+    pub fn fill(&self, flags: &mut Flags) {
+        flags.template = flags.template.or(self.template.filter(|_| flags.landmarks.is_some()));
+        let Some(Architecture { model, levels, input, preprocessing }) = self.architecture else { return };
+        flags.preprocessing.get_or_insert(preprocessing);
+        flags.step.input.get_or_insert(input);
+        if *flags.step.model.get_or_insert(model) == Model::Lmrn {
+            flags.step.levels.get_or_insert(if model == Model::Lmrn { levels } else { 1 });
         }
     }
 
     /// Fails unless every tensor of the backbone fits `network`: none is left at random, and none is dropped.
     pub fn into_weights(self, network: &Network, classes: &[String], seed: u64) -> Result<(Weights, Head)> {
         let head = if self.classes.as_deref() == Some(classes) { Head::Kept } else { Head::New };
-        let holds =
-            self.architecture.map_or(String::new(), |Architecture { model, levels, input }| match model {
+        let holds = self.architecture.map_or(
+            String::new(),
+            |Architecture { model, levels, input, .. }| match model {
                 Model::Lmrn => format!(", which holds {model} with {levels} levels at {input}"),
                 _ => format!(", which holds {model} at {input}"),
-            });
+            },
+        );
         let weights = fit(self.tensors, network, head, seed);
         Ok((weights.with_context(|| format!("cannot start from {:?}{holds}", self.path))?, head))
     }
@@ -102,12 +98,7 @@ fn fit(mut tensors: NamedTensors, network: &Network, head: Head, seed: u64) -> R
             tensors.0.remove(&parameter.name);
             continue;
         }
-        *values = tensors.take(&parameter.name, &parameter.dimensions)?;
-        ensure!(
-            values.iter().all(|value| value.is_finite()),
-            "its tensor {:?} is not finite",
-            parameter.name
-        );
+        *values = tensors.take_finite(&parameter.name, &parameter.dimensions)?;
     }
     tensors.finish().map(|()| weights)
 }

@@ -9,9 +9,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::metrics::json_lines;
-use super::tensor_file::UnknownVersion;
-use super::{Checkpoint, Metrics, ModelFile, whole_file};
+use super::{Checkpoint, Metrics, ModelFile};
 use crate::data::Manifest;
+use crate::files::tensor_file::UnknownVersion;
+use crate::files::whole_file;
 use crate::tape::Loss;
 
 /// Written first: a folder that has it holds a run.

@@ -1,9 +1,9 @@
 //! Top-1 accuracy, and the nearest-class-mean rule for a loss that trains no classifier.
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result};
 use ndarray::{Array1, Array2, ArrayView1, ArrayView2, ArrayViewMut1, Axis};
 
-use crate::tape::{Loss, Network, Op, ParameterId, Sample, Weights};
+use crate::tape::{Loss, Network, ParameterId, Sample, Weights};
 
 /// The share of samples whose label has the highest of their row of scores. A tie goes to the first class.
 pub fn top_one(scores: &[f32], classes: usize, samples: &[Sample]) -> f64 {
@@ -24,19 +24,10 @@ pub struct Classifier {
 impl Classifier {
     /// Fails where [`ClassMeans`] could not be written into the network.
     pub fn find(network: &Network, raw_features: bool) -> Result<Self> {
-        if let Op::Linear { mut input, weight, bias } = network.op(network.logits()) {
-            if let (Op::Dropout { input: kept, .. }, false) =
-                (network.op(input), input == network.embedding())
-            {
-                input = kept;
-            }
-            if input == network.embedding() && (bias.is_some() || !raw_features) {
-                return Ok(Self { weight, bias });
-            }
-        }
-        bail!(
-            "a loss with no softmax term needs logits that are one linear layer, with a bias, on the embedding"
-        )
+        let (weight, bias) = network.classifier().filter(|(_, bias)| bias.is_some() || !raw_features).context(
+            "a loss with no softmax term needs logits that are one linear layer, with a bias, on the embedding",
+        )?;
+        Ok(Self { weight, bias })
     }
 
     pub fn overwrite(self, weights: &mut Weights, means: &ClassMeans) {

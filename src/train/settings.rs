@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use super::recipe::Range;
 use super::{Flags, Length, LossKind, Recipe, Schedule, StepFlags};
 use crate::backend::{Kernels, Tuned};
-use crate::data::{Augment, Dataset, Framing, generated_faces, read_set};
+use crate::data::{Augment, Dataset, Framing, Images, Preprocessing, Progress, generated_faces};
 use crate::models::{Architecture, Model};
 use crate::tape::{Loss, Network, Optimizer, OptimizerKind, Precision};
 
@@ -78,6 +78,7 @@ impl Settings {
     pub fn new(flags: Flags) -> Result<Self> {
         ensure!(!flags.step.asks_for_absent_shortcuts(), "--levels above 1 applies only with --model lmrn");
         ensure!(flags.root.is_none() || flags.data.is_some(), "--root applies only with a list as DATA");
+        ensure!(flags.landmarks.is_none() || flags.data.is_some(), "--landmarks applies only with DATA");
         let all = Self::resolve(flags.clone(), Sieve { keeps_values: true, idle: Vec::new() });
         all.architecture.check()?;
         Range::BelowOne.check("dropout", all.dropout)?;
@@ -122,7 +123,7 @@ impl Settings {
     }
 
     pub fn framing(&self) -> Framing {
-        Framing { input: self.architecture.input, stored: self.architecture.stored() }
+        Framing { alignment: self.flags.template, ..self.architecture.framing() }
     }
 
     /// The set to train on. Its `ignored` lists what is left out of it.
@@ -130,15 +131,24 @@ impl Settings {
         self.read_dataset(&|_, _| {})
     }
 
-    /// The same, with the `progress` of [`read_set`].
-    pub fn read_dataset(&self, progress: &(dyn Fn(usize, usize) + Sync)) -> Result<Dataset> {
-        let Some(path) = self.folder() else {
-            return Ok(generated_faces(GENERATED_PEOPLE, GENERATED_IMAGES_EACH, self.framing(), 0));
-        };
-        let data = read_set(path, self.flags.root.as_deref(), self.framing(), progress)?;
+    pub fn read_dataset(&self, progress: Progress) -> Result<Dataset> {
+        let data = self.read_as_found(progress)?;
+        let path = self.folder().unwrap_or("".as_ref());
         // A few damaged images are part of life. Where most are, it is the wrong set or the wrong root.
         data.check_unreadable(data.labels.len()).with_context(|| format!("cannot train on {path:?}"))?;
         Ok(data.for_training())
+    }
+
+    /// The set with all its faults, which [`Self::read_dataset`] mends or refuses.
+    pub fn read_as_found(&self, progress: Progress) -> Result<Dataset> {
+        let Some(path) = self.folder() else {
+            return Ok(generated_faces(GENERATED_PEOPLE, GENERATED_IMAGES_EACH, self.framing(), 0));
+        };
+        let mut images = Images::open(path, self.flags.root.as_deref())?;
+        if let Some(source) = &self.flags.landmarks {
+            images = images.with_landmarks(source)?;
+        }
+        images.read(self.framing(), progress)
     }
 
     pub fn network(&self, classes: usize) -> Result<Network> {
@@ -149,6 +159,8 @@ impl Settings {
         let model = *flags.step.model.get_or_insert(Model::Resnet18New);
         let mut architecture = Architecture::new(model);
         architecture.input = *flags.step.input.get_or_insert(architecture.input);
+        architecture.preprocessing = *flags.preprocessing.get_or_insert(Preprocessing::Stretch);
+        flags.template = flags.template.or(flags.landmarks.as_ref().map(|_| architecture.template()));
         let mut lmrn = sieve.only(model == Model::Lmrn, "--model lmrn");
         lmrn.take("levels", &mut flags.step.levels, &mut architecture.levels);
 
@@ -188,7 +200,7 @@ impl Settings {
 
 fn loss(model: Model, flags: &mut Flags, sieve: &mut Sieve) -> Loss {
     use LossKind::{Center, Joint, Softmax, Triplet};
-    let kind = *flags.step.loss.get_or_insert(if model == Model::Lightcnn29 { Softmax } else { Joint });
+    let kind = *flags.step.loss.get_or_insert(if model.is_plain_lightcnn() { Softmax } else { Joint });
     let mut loss = match kind {
         Joint => Loss::JOINT,
         Softmax => Loss::SOFTMAX,
@@ -213,7 +225,7 @@ fn loss(model: Model, flags: &mut Flags, sieve: &mut Sieve) -> Loss {
 fn optimizer(model: Model, flags: &mut Flags, sieve: &mut Sieve) -> Optimizer {
     use OptimizerKind::{Adam, ImprovedAdam, Sgd};
     let kind =
-        *flags.step.optimizer.get_or_insert(if model == Model::Lightcnn29 { Adam } else { ImprovedAdam });
+        *flags.step.optimizer.get_or_insert(if model.is_plain_lightcnn() { Adam } else { ImprovedAdam });
     let mut optimizer = Optimizer::new(kind);
     optimizer.weight_decay = *flags.weight_decay.get_or_insert(optimizer.weight_decay);
     sieve

@@ -47,7 +47,7 @@ pub fn check(suite: &mut Suite) -> Result<()> {
         suite.case(
             &format!("step/{model}{variant}-{loss_name}"),
             ["forward", "choices", "gradients"],
-            |bench| passes(bench, Architecture { model, levels, input }, loss, batch),
+            |bench| passes(bench, Architecture { levels, input, ..Architecture::new(model) }, loss, batch),
         )?;
     }
     for model in [Model::Resnet18New, Model::Lmrn] {

@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use super::list::{NoList, Root};
 use super::mnist::labels_of;
 use super::store::{Found, Kind, Store};
-use super::{Content, Entry, Layout, Listing, escaped, is_held_out, name_below, read_table};
+use super::{Content, Entry, Labels, Layout, Listing, escaped, is_held_out, name_below, read_table};
 use crate::data::Unreadable;
 use crate::data::decode::has_image_ending;
 
@@ -109,13 +109,26 @@ impl<'a> Folder<'a> {
     }
 }
 
+/// Every image below the folder, whoever is in it.
+pub fn read_unlabelled(store: &Store, path: &Path) -> Result<Listing> {
+    let mut listing = Listing::new(Layout::OnePerson);
+    for found in store.walk(path)? {
+        match found.kind {
+            Kind::Image => listing.entries.push(Entry::file(name_below(path, &found.path), found.path)),
+            Kind::Other => listing.ignored.files.push(found.path),
+            Kind::Folder => {}
+        }
+    }
+    Ok(listing)
+}
+
 pub fn read(store: &Store, path: &Path) -> Result<Listing> {
     let found = store.walk(path)?;
     let (mut listing, folder) = list(store, Folder { path, found: &found }, store.is_archive_at(path))?;
 
     let images = listing.entries.iter().filter_map(|entry| match &entry.content {
         Content::File(path) => Some(path),
-        Content::Pixels(_) => None,
+        _ => None,
     });
     let used: HashSet<&Path> = images.chain(&listing.tables).map(PathBuf::as_path).collect();
     let is_unused = |found: &&Found| found.kind != Kind::Folder && !used.contains(&*found.path);
@@ -214,7 +227,7 @@ fn read_tables(store: &Store, folder: Folder, faults: &mut Vec<Unreadable>) -> R
         if !is_table || is_prose || tables.iter().any(|(earlier, ..)| earlier == name) {
             continue;
         }
-        match read_table(store, path, Root { store, folder: folder.path }) {
+        match read_table(store, path, Root { store, folder: folder.path }, Labels::Needed) {
             Ok(listing) if listing.entries.is_empty() => faults.extend(listing.ignored.unreadable),
             Ok(listing) => tables.push((name.into(), path, listing)),
             // Most text files are prose.

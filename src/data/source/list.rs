@@ -64,6 +64,10 @@ impl Root<'_> {
         }
     }
 
+    fn lacks(self, path: &Path) -> String {
+        format!("there is no file {path:?}; {}", self.hint())
+    }
+
     fn hint(self) -> String {
         let folder = if self.folder == Path::new("") { ".".as_ref() } else { self.folder };
         format!("paths start from {folder:?}, which --root changes")
@@ -78,6 +82,35 @@ struct Columns {
     header: Option<Row>,
     /// The line of the first image. Above it are titles and the header.
     first_line: usize,
+}
+
+/// `None` unless the lines are paths alone.
+pub fn read_unlabelled(list: &Path, text: &str, root: Root) -> Option<Listing> {
+    let lines = text.lines().zip(1..).map(|(text, line)| Row { line, record: [text].into_iter().collect() });
+    let lines = lines
+        .filter(|row| row.width() > 0 && (!row.cell(0).starts_with('#') || root.find(row.cell(0)).is_ok()));
+    let is_path = |row: &Row| match root.evidence(row.cell(0)) {
+        // A missing file may have a label in front of it.
+        1 => !row.cell(0).contains(|letter: char| letter.is_whitespace() || ",;|".contains(letter)),
+        evidence => evidence == 2,
+    };
+    let top: Vec<bool> = lines.clone().take(SAMPLE_ROWS).map(|row| is_path(&row)).collect();
+    let first = top.iter().position(|&is_path| is_path)?;
+    if 2 * top.iter().filter(|&&is_path| is_path).count() < top.len() - first {
+        return None;
+    }
+    let mut listing = Listing::new(Layout::List);
+    for row in lines.skip(first) {
+        match root.find(row.cell(0)) {
+            Ok(path) => listing.entries.push(Entry::file(root.name(&path), path)),
+            Err(path) => listing.ignored.unreadable.push(Unreadable {
+                path: list.into(),
+                line: Some(row.line),
+                cause: root.lacks(&path),
+            }),
+        }
+    }
+    Some(listing)
 }
 
 pub fn read(list: &Path, text: &str, root: Root) -> Result<Listing> {
@@ -111,7 +144,7 @@ pub fn read(list: &Path, text: &str, root: Root) -> Result<Listing> {
         let cause = match (root.find(typed), row.label(columns.label)) {
             _ if typed.is_empty() => "it has no path".into(),
             (_, None) => format!("{typed:?} has no label"),
-            (Err(path), _) => format!("there is no file {path:?}; {}", root.hint()),
+            (Err(path), _) => root.lacks(&path),
             (Ok(path), Some(person)) => {
                 let name = root.name(&path);
                 listing.entries.push(Entry { name, person, held_out, content: Content::File(path) });

@@ -18,7 +18,7 @@ const MAX_IDX_IMAGES: usize = 2_000_000;
 
 fn entry(file: &Path, number: usize, label: String, image: GrayImage) -> Entry {
     let name = format!("{}#{number}", escaped(file.file_name().unwrap_or_default().as_encoded_bytes()));
-    Entry { name, person: label, held_out: false, content: Content::Pixels(image) }
+    Entry { name, person: label, held_out: false, content: Content::Pixels(image.into()) }
 }
 
 /// The file that holds the labels of an IDX file of images.

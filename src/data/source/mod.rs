@@ -3,6 +3,7 @@
 mod archive;
 mod compression;
 mod folder;
+pub mod landmarks;
 mod list;
 mod mnist;
 mod store;
@@ -12,7 +13,7 @@ use std::fmt::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use image::GrayImage;
+use image::DynamicImage;
 use serde::Serialize;
 
 use super::Ignored;
@@ -55,9 +56,26 @@ pub struct Entry {
     pub content: Content,
 }
 
+impl Entry {
+    pub fn unlabelled(name: String, content: Content) -> Self {
+        Self { name, person: String::new(), held_out: false, content }
+    }
+
+    fn file(name: String, path: PathBuf) -> Self {
+        Self::unlabelled(name, Content::File(path))
+    }
+}
+
 pub enum Content {
     File(PathBuf),
-    Pixels(GrayImage),
+    Encoded(Vec<u8>),
+    Pixels(DynamicImage),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Labels {
+    Needed,
+    Optional,
 }
 
 pub struct Listing {
@@ -69,33 +87,62 @@ pub struct Listing {
 }
 
 impl Listing {
-    fn new(layout: Layout) -> Self {
+    pub fn new(layout: Layout) -> Self {
         Self { layout, entries: Vec::new(), ignored: Ignored::default(), tables: Vec::new() }
+    }
+
+    fn of_one(name: String, image: &Path) -> Self {
+        Self { entries: vec![Entry::file(name, image.into())], ..Self::new(Layout::OnePerson) }
     }
 }
 
 /// The set at `path`, person by person, and the store that holds its images.
-pub fn open(path: &Path, root: Option<&Path>) -> Result<(Listing, Store)> {
+pub fn open(path: &Path, root: Option<&Path>, labels: Labels) -> Result<(Listing, Store)> {
     let own = Store::open(path)?;
     let of_root = root.map(Store::open).transpose()?;
     let images = of_root.as_ref().unwrap_or(&own);
     let read = || {
         if !own.is_file(path) {
-            let listing = folder::read(&own, path)?;
+            let all =
+                (labels == Labels::Optional).then(|| folder::read_unlabelled(&own, path)).transpose()?;
+            let listing =
+                all.filter(|all| !all.entries.is_empty()).map_or_else(|| folder::read(&own, path), Ok)?;
             ensure!(root.is_none(), "--root is for a list, so pass the list itself");
             return Ok(listing);
         }
-        ensure!(!own.is_image(path), "it is one image: pass the folder that holds the set");
+        if own.is_image(path) {
+            ensure!(labels == Labels::Optional, "it is one image: pass the folder that holds the set");
+            return Ok(Listing::of_one(name_below(&path.with_file_name(""), path), path));
+        }
         let folder = root.or(path.parent()).unwrap_or(path);
-        read_table(&own, path, Root { store: images, folder })
+        read_table(&own, path, Root { store: images, folder }, labels)
     };
     let mut listing = read().with_context(|| format!("cannot read {path:?}"))?;
     listing.entries.sort_by(|a, b| a.person.cmp(&b.person));
     Ok((listing, of_root.unwrap_or(own)))
 }
 
+/// The image at `path`, or those in the folder or archive there, named by their whole paths.
+pub fn at(path: &Path) -> Result<(Listing, Store)> {
+    let (store, name) = (Store::open(path)?, name_below("".as_ref(), path));
+    if store.is_file(path) || (matches!(store, Store::Disk) && !path.is_dir()) {
+        return Ok((Listing::of_one(name, path), store));
+    }
+    let mut listing =
+        folder::read_unlabelled(&store, path).with_context(|| format!("cannot read {path:?}"))?;
+    ensure!(!listing.entries.is_empty(), "{path:?} has no images");
+    for entry in &mut listing.entries {
+        entry.name = format!("{}/{}", name.trim_end_matches('/'), entry.name);
+    }
+    Ok((listing, store))
+}
+
+fn read_text(store: &Store, path: &Path) -> Result<String> {
+    Ok(text::text(&compression::unpacked(store.read(path)?)?)?.into())
+}
+
 /// A file that holds many labels, known by its content.
-fn read_table(store: &Store, path: &Path, root: Root) -> Result<Listing> {
+fn read_table(store: &Store, path: &Path, root: Root, labels: Labels) -> Result<Listing> {
     let read = |path: &Path| compression::unpacked(store.read(path)?);
     let bytes = read(path)?;
     ensure!(!bytes.is_empty(), "the file is empty");
@@ -103,7 +150,8 @@ fn read_table(store: &Store, path: &Path, root: Root) -> Result<Listing> {
         mnist::read_idx(path, &bytes, read)?
     } else {
         let text = text::text(&bytes)?;
-        mnist::read_csv(path, &text)?.map_or_else(|| list::read(path, &text, root), Ok)?
+        let unlabelled = || (labels == Labels::Optional).then(|| list::read_unlabelled(path, &text, root))?;
+        mnist::read_csv(path, &text)?.or_else(unlabelled).map_or_else(|| list::read(path, &text, root), Ok)?
     };
     listing.tables.push(path.into());
     Ok(listing)

@@ -1,16 +1,22 @@
 //! What models and checkpoints share: a safetensors file with a format version.
 
 use std::collections::HashMap;
-use std::fmt;
+use std::fs::File;
+use std::path::Path;
+use std::{fmt, io};
 
 use anyhow::{Context, Result, ensure};
+use memmap2::Mmap;
+use rayon::prelude::*;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
 
-use crate::backend::NamedTensors;
+use crate::backend::{HostTensor, NamedTensors};
 
 pub const VERSION_KEY: &str = "format_version";
+/// Only a checkpoint has it.
+pub const CHECKPOINT_KEY: &str = "checkpoint";
 /// A safetensors file starts with the length of its header, as a u64.
 const LENGTH_BYTES: usize = size_of::<u64>();
 
@@ -27,6 +33,16 @@ impl fmt::Display for UnknownVersion {
 }
 
 impl std::error::Error for UnknownVersion {}
+
+pub fn open(path: &Path) -> Result<Mmap> {
+    ensure!(!path.is_dir(), "it is a folder: give a file, such as a run's model.safetensors");
+    Ok(map(&File::open(path)?)?)
+}
+
+pub fn map(file: &File) -> io::Result<Mmap> {
+    // SAFETY: facekiln replaces its files by renaming and never writes into one, so the bytes stay as they are.
+    unsafe { Mmap::map(file) }
+}
 
 pub fn floats<'a>(dimensions: &[usize], values: &'a [f32]) -> Result<TensorView<'a>> {
     Ok(TensorView::new(Dtype::F32, dimensions.into(), bytemuck::cast_slice(values))?)
@@ -66,10 +82,14 @@ pub fn check_version(metadata: &Metadata, known: &str) -> Result<(), UnknownVers
 
 /// All but the `ignored` have to be f32.
 pub fn tensors(bytes: &[u8], ignored: impl Fn(&str) -> bool) -> Result<NamedTensors> {
-    let mut tensors = NamedTensors::default();
-    for (name, view) in SafeTensors::deserialize(bytes)?.iter().filter(|(name, _)| !ignored(name)) {
+    let copy = |(name, view): (String, TensorView)| {
         ensure!(view.dtype() == Dtype::F32, "its tensor {name:?} is {}, not F32", view.dtype());
-        tensors.insert(name.into(), view.shape(), bytemuck::pod_collect_to_vec(view.data()));
-    }
-    Ok(tensors)
+        Ok((
+            name,
+            HostTensor { dimensions: view.shape().into(), values: bytemuck::pod_collect_to_vec(view.data()) },
+        ))
+    };
+    let mut views = SafeTensors::deserialize(bytes)?.tensors();
+    views.retain(|(name, _)| !ignored(name));
+    Ok(NamedTensors(views.into_par_iter().map(copy).collect::<Result<_>>()?))
 }

@@ -1,0 +1,202 @@
+//! Images that have been found, and are decoded only when they are wanted.
+
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail};
+use image::{DynamicImage, GenericImageView};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::align::Points;
+use super::decode::{decode, has_image_ending};
+use super::source::{self, Content, Entry, Labels, Layout, Listing, Store, landmarks};
+use super::{Framing, Ignored, Origin, Template, Unreadable};
+
+pub struct Images {
+    pub layout: Layout,
+    /// What the source holds besides them.
+    pub ignored: Ignored,
+    items: Vec<Item>,
+    stores: Vec<Store>,
+    /// The crops are aligned, whatever their size.
+    are_aligned: bool,
+}
+
+struct Item {
+    entry: Entry,
+    store: usize,
+    landmarks: Option<landmarks::Found>,
+}
+
+impl Images {
+    /// A labelled set, person by person: a folder, a list, MNIST or an archive. `root` is where a list's paths
+    /// start, if not at its own folder.
+    pub fn open(path: &Path, root: Option<&Path>) -> Result<Self> {
+        source::open(path, root, Labels::Needed).map(Self::new)
+    }
+
+    /// Every image that `path` holds, lists or is, in the byte order of their names. Their people may be empty.
+    pub fn unlabelled(path: &Path, root: Option<&Path>) -> Result<Self> {
+        let mut images = Self::new(source::open(path, root, Labels::Optional)?);
+        images.items.sort_by(|a, b| a.entry.name.cmp(&b.entry.name));
+        Ok(images)
+    }
+
+    /// The images of each path in turn, named by their whole paths. A file is taken for an image unless it is an
+    /// archive, so one that is missing or damaged keeps its place, and is unreadable.
+    pub fn at(paths: &[impl AsRef<Path>]) -> Result<Self> {
+        let mut all = Self::new((Listing::new(Layout::OnePerson), Store::Disk));
+        for path in paths {
+            let Self { items, stores, ignored, .. } = Self::new(source::at(path.as_ref())?);
+            all.items.extend(items.into_iter().map(|item| Item { store: all.stores.len(), ..item }));
+            all.stores.extend(stores);
+            all.ignored.files.extend(ignored.files);
+        }
+        Ok(all)
+    }
+
+    /// Files that are in memory, each with a name.
+    pub fn encoded(files: impl IntoIterator<Item = (String, Vec<u8>)>) -> Self {
+        Self::in_memory(files.into_iter().map(|(name, bytes)| (name, Content::Encoded(bytes))))
+    }
+
+    /// Upright pictures that are in memory, each with a name.
+    pub fn decoded(pictures: impl IntoIterator<Item = (String, DynamicImage)>) -> Self {
+        Self::in_memory(pictures.into_iter().map(|(name, picture)| (name, Content::Pixels(picture))))
+    }
+
+    fn in_memory(contents: impl Iterator<Item = (String, Content)>) -> Self {
+        let mut listing = Listing::new(Layout::Memory);
+        listing.entries = contents.map(|(name, content)| Entry::unlabelled(name, content)).collect();
+        Self::new((listing, Store::Disk))
+    }
+
+    fn new((Listing { layout, entries, ignored, .. }, store): (Listing, Store)) -> Self {
+        let items = entries.into_iter().map(|entry| Item { entry, store: 0, landmarks: None }).collect();
+        Self { layout, ignored, items, stores: vec![store], are_aligned: false }
+    }
+
+    /// Keeps the images at these positions, in this order. None may come twice.
+    pub fn select(mut self, indices: impl IntoIterator<Item = usize>) -> Self {
+        let mut items: Vec<Option<Item>> = self.items.into_iter().map(Some).collect();
+        self.items = indices.into_iter().map(|index| items[index].take().expect("each comes once")).collect();
+        self
+    }
+
+    /// Takes each image's five points from a table, or from a folder of `.5pt` files. An image that has none there
+    /// is unreadable.
+    pub fn with_landmarks(mut self, source: &Path) -> Result<Self> {
+        let wanted = |index| landmarks::Wanted { path: self.path(index), name: self.name(index) };
+        let found = landmarks::find(source, &(0..self.len()).map(wanted).collect::<Vec<_>>())?;
+        if let (Some(Err(first)), false) = (found.first(), found.iter().any(Result::is_ok)) {
+            bail!("none of the images has landmarks, such as {:?}: {first:#}", self.path(0));
+        }
+        self.items.iter_mut().zip(found).for_each(|(item, found)| item.landmarks = Some(found));
+        Ok(self)
+    }
+
+    /// Gives each image its five points, as a detector found them.
+    pub fn with_points(mut self, points: impl IntoIterator<Item = Points>) -> Self {
+        let mut points = points.into_iter();
+        for item in &mut self.items {
+            item.landmarks = Some(points.next().context("it was given no landmarks"));
+        }
+        self
+    }
+
+    /// Vouches that they are aligned as the model's training images were, though they have another size.
+    pub fn aligned(self) -> Self {
+        Self { are_aligned: true, ..self }
+    }
+
+    pub fn has_landmarks(&self) -> bool {
+        self.items.iter().any(|item| item.landmarks.is_some())
+    }
+
+    /// Whether their size says nothing of their alignment.
+    pub fn are_aligned(&self) -> bool {
+        self.are_aligned || self.has_landmarks()
+    }
+
+    pub fn len(&self) -> usize {
+        self.items.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.items.is_empty()
+    }
+
+    /// Its path within the source, or its number in a file of many.
+    pub fn name(&self, index: usize) -> &str {
+        &self.items[index].entry.name
+    }
+
+    pub fn person(&self, index: usize) -> &str {
+        &self.items[index].entry.person
+    }
+
+    /// Where it lies, or else its name.
+    pub fn path(&self, index: usize) -> &Path {
+        let entry = &self.items[index].entry;
+        match &entry.content {
+            Content::File(path) => path,
+            _ => entry.name.as_ref(),
+        }
+    }
+
+    /// Where it goes in a tree of outputs: its name, without any part that would lead out of the tree. `ending`
+    /// replaces an image's ending, and follows any other.
+    pub fn place(&self, index: usize, ending: Option<&str>) -> PathBuf {
+        let parts = Path::new(self.name(index)).components();
+        let mut place: PathBuf = parts.filter(|part| matches!(part, Component::Normal(_))).collect();
+        match ending {
+            Some(ending) if has_image_ending(&place) => _ = place.set_extension(ending),
+            Some(ending) => place.as_mut_os_string().push(format!(".{ending}")),
+            None => {}
+        }
+        place
+    }
+
+    /// The image upright, and aligned to the template if it has landmarks.
+    pub fn picture(
+        &self,
+        index: usize,
+        template: Option<Template>,
+    ) -> Result<(DynamicImage, Origin), Unreadable> {
+        let Item { entry: Entry { name, held_out, content, .. }, store, landmarks } = &self.items[index];
+        let read = || {
+            let points =
+                landmarks.as_ref().map(Result::as_ref).transpose().map_err(|cause| anyhow!("{cause:#}"))?;
+            let from_bytes = |bytes: &[u8]| anyhow::Ok((xxh3_64(bytes), decode(bytes)?));
+            let (checksum, mut image) = match content {
+                Content::File(path) => from_bytes(&self.stores[*store].read(path)?)?,
+                Content::Encoded(bytes) => from_bytes(bytes)?,
+                Content::Pixels(image) => (xxh3_64(image.as_bytes()), image.clone()),
+            };
+            let origin = Origin {
+                name: name.clone(),
+                checksum,
+                landmarks: points.map(|points| xxh3_64(bytemuck::bytes_of(points))),
+                size: image.dimensions(),
+                held_out: *held_out,
+                seen: false,
+            };
+            if let Some(points) = points {
+                image = template
+                    .context("it has landmarks, and no template to align to")?
+                    .align(image, points)?;
+            }
+            Ok((image, origin))
+        };
+        read().map_err(|error| self.unreadable(index, &error))
+    }
+
+    /// Fills `stored`, which has the framing's stored size, with what a network gets of the image.
+    pub fn frame(&self, index: usize, framing: Framing, stored: &mut [u8]) -> Result<Origin, Unreadable> {
+        let (image, origin) = self.picture(index, framing.alignment)?;
+        framing.fit(image, stored).map(|()| origin).map_err(|error| self.unreadable(index, &error))
+    }
+
+    fn unreadable(&self, index: usize, error: &anyhow::Error) -> Unreadable {
+        Unreadable::new(self.path(index), None, error)
+    }
+}

@@ -1,0 +1,7 @@
+//! Using a trained model: embeddings, scores and names.
+
+mod embedder;
+mod features;
+
+pub use embedder::{Embedded, Embedder, Views, cosine, scale_to_unit_length};
+pub use features::{save_feat_tree, save_npy};

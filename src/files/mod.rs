@@ -1,0 +1,11 @@
+//! Models on the disk, and what every file that facekiln writes has in common.
+
+mod description;
+mod model;
+pub(crate) mod tensor_file;
+pub mod whole_file;
+
+pub(crate) use description::Description;
+pub use description::Threshold;
+pub(crate) use model::BATCH_COUNTER;
+pub use model::{LinearClassifier, SavedModel};
