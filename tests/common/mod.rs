@@ -1,6 +1,7 @@
 //! Running the binary as a user would, in a folder of its own.
 #![allow(dead_code, reason = "each test file uses its own part")]
 
+pub mod fuzz;
 pub mod tiny;
 
 use std::fs;
@@ -43,6 +44,8 @@ impl Workspace {
 
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
         fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        // Overwriting would make ext4 wait for the disk each time.
+        _ = fs::remove_file(self.path(name));
         fs::write(self.path(name), contents).unwrap();
     }
 
