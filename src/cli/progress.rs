@@ -31,13 +31,13 @@ impl Progress {
 
     pub fn show(&self, event: Event) {
         match event {
-            Event::Steps([]) => {}
+            Event::Steps([]) | Event::Review(_) => {}
             Event::Steps(steps @ [.., last]) => {
                 let loss = steps.iter().map(|step| step.terms.total).sum::<f32>() / steps.len() as f32;
                 self.bar.set_position(last.step as u64);
                 self.bar.set_message(format!("loss {loss:.4}  {}", self.pace(last.step)));
             }
-            Event::Epoch(Epoch { epoch, steps, loss, accuracy }) => {
+            Event::Epoch(Epoch { epoch, steps, loss, accuracy, .. }) => {
                 let accuracy =
                     accuracy.map(|share| format!("  accuracy {:.1}%", 100.0 * share)).unwrap_or_default();
                 let line =

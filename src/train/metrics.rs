@@ -68,6 +68,7 @@ impl Metrics {
     pub fn record(&self, event: Event) -> Result<()> {
         let lines = match event {
             Event::Steps(steps) => steps.iter().map(|step| self.line(step)).collect(),
+            Event::Review(_) => return Ok(()),
             Event::Epoch(epoch) => vec![Line::Epoch(epoch)],
         };
         (&self.file).write_all(&json_lines(lines)?).with_context(|| self.cannot_write())

@@ -5,6 +5,7 @@
 mod checkpoint;
 mod config;
 mod divergence;
+mod events;
 mod flags;
 mod metrics;
 mod model_file;
@@ -20,6 +21,7 @@ mod trainer;
 
 pub use checkpoint::{Checkpoint, RunIdentity};
 pub use divergence::Diverged;
+pub use events::{Epoch, Event, Misnamed, Review, Step};
 pub use flags::{Flags, LossKind, StepFlags};
 pub use metrics::Metrics;
 pub use model_file::ModelFile;
@@ -30,4 +32,4 @@ pub use run_folder::RunFolder;
 pub use saving::{Occasion, Saving, Stopped};
 pub use settings::{Idle, Settings};
 pub use sheet::ContactSheet;
-pub use trainer::{Epoch, Event, Outcome, Step, Trainer, TrainingState};
+pub use trainer::{Outcome, Trainer, TrainingState};

@@ -1,17 +1,39 @@
-//! Top-1 accuracy, and the nearest-class-mean rule for a loss that trains no classifier.
+//! Scoring held-out images, and the nearest-class-mean rule for a loss that trains no classifier.
 
 use anyhow::{Context, Result};
 use ndarray::{Array1, Array2, ArrayView1, ArrayView2, ArrayViewMut1, Axis};
 
+use super::Misnamed;
+use crate::backend::Inferred;
 use crate::tape::{Loss, Network, ParameterId, Sample, Weights};
 
-/// The share of samples whose label has the highest of their row of scores. A tie goes to the first class.
-pub fn top_one(scores: &[f32], classes: usize, samples: &[Sample]) -> f64 {
-    let is_right = |(row, sample): &(&[f32], &Sample)| {
-        let (before, from) = row.split_at(sample.label as usize);
-        before.iter().all(|&score| score < from[0]) && from.iter().all(|&score| score <= from[0])
-    };
-    scores.chunks_exact(classes).zip(samples).filter(is_right).count() as f64 / samples.len() as f64
+/// How the held-out images fared. The default stands for none.
+#[derive(Default)]
+pub struct Marks {
+    pub accuracy: Option<f64>,
+    pub cross_entropy: Option<f64>,
+    pub misnamed: Vec<Misnamed>,
+    pub embeddings: Vec<f32>,
+}
+
+impl Marks {
+    /// Each sample is named by the highest of its logits, which are finite. A tie goes to the first class.
+    pub fn new(Inferred { embeddings, logits }: Inferred, samples: &[Sample]) -> Self {
+        let (mut entropy, mut misnamed) = (0.0, Vec::new());
+        for (row, sample) in logits.chunks_exact(logits.len() / samples.len()).zip(samples) {
+            let named =
+                (1..row.len()).fold(0, |best, class| if row[class] > row[best] { class } else { best });
+            let below_top = |logit: f32| f64::from(logit) - f64::from(row[named]);
+            let sum: f64 = row.iter().map(|&logit| below_top(logit).exp()).sum();
+            entropy += sum.ln() - below_top(row[sample.label as usize]);
+            if named != sample.label as usize {
+                misnamed.push(Misnamed { image: sample.image as usize, named });
+            }
+        }
+        let count = samples.len() as f64;
+        let accuracy = Some((count - misnamed.len() as f64) / count);
+        Self { accuracy, cross_entropy: Some(entropy / count), misnamed, embeddings }
+    }
 }
 
 /// The linear layer that turns a network's embedding into its logits.
@@ -86,13 +108,24 @@ mod tests {
     use super::*;
 
     fn labelled(labels: &[usize]) -> Vec<Sample> {
-        labels.iter().map(|&label| Sample::clean(0, label)).collect()
+        labels.iter().enumerate().map(|(image, &label)| Sample::clean(image, label)).collect()
+    }
+
+    fn marks(logits: Vec<f32>, labels: &[usize]) -> Marks {
+        Marks::new(Inferred { logits, embeddings: Vec::new() }, &labelled(labels))
     }
 
     #[test]
-    fn a_tie_goes_to_the_first_class_and_nan_is_never_right() {
-        let scores = [[1.0, 2.0], [3.0, 3.0], [3.0, 3.0], [f32::NAN, 0.0]].concat();
-        assert_eq!(top_one(&scores, 2, &labelled(&[1, 0, 1, 0])), 0.5);
+    fn a_tie_goes_to_the_first_class() {
+        let marks = marks([[1.0, 2.0], [3.0, 3.0], [3.0, 3.0], [-1.0, 0.0]].concat(), &[1, 0, 1, 0]);
+        assert_eq!(marks.accuracy, Some(0.5));
+        assert_eq!(marks.misnamed, [Misnamed { image: 2, named: 0 }, Misnamed { image: 3, named: 1 }]);
+    }
+
+    #[test]
+    fn the_cross_entropy_stands_huge_logits() {
+        let loss = marks([[5.0, 5.0], [1e4, -1e4]].concat(), &[1, 1]).cross_entropy.unwrap();
+        assert!((loss - (2.0_f64.ln() + 2e4) / 2.0).abs() < 1e-9, "{loss}");
     }
 
     #[test]
@@ -107,6 +140,6 @@ mod tests {
     fn raw_means_choose_by_distance() {
         let means = ClassMeans::new(&[1.0, 3.0, 10.0], &labelled(&[0, 0, 1]), 2, true);
         assert_eq!((&means.weight, &means.bias), (&array![[2.0], [10.0]], &array![-2.0, -50.0]));
-        assert_eq!(top_one(&means.scores(&[5.9, 6.1]).unwrap(), 2, &labelled(&[0, 1])), 1.0);
+        assert_eq!(marks(means.scores(&[5.9, 6.1]).unwrap(), &[0, 1]).accuracy, Some(1.0));
     }
 }

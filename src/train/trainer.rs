@@ -7,9 +7,9 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::recipe::MAX_STEPS;
-use super::scoring::{ClassMeans, Classifier, top_one};
-use super::{Diverged, Length, Recipe};
-use crate::backend::{Device, NonFinite, Session, Snapshot, Tuned};
+use super::scoring::{ClassMeans, Classifier, Marks};
+use super::{Diverged, Epoch, Event, Length, Recipe, Review, Step};
+use crate::backend::{Device, Inferred, NonFinite, Session, Snapshot, Tuned};
 use crate::data::{Dataset, Sampler, Split};
 use crate::tape::{FEED_SLOTS, LossTerms, Network, Sample, Weights};
 
@@ -17,35 +17,6 @@ use crate::tape::{FEED_SLOTS, LossTerms, Network, Sample, Weights};
 const REPORT_PERIOD: Duration = Duration::from_millis(100);
 /// Before the last epoch, a class's mean is taken from this many images, which keeps scoring cheap.
 const IMAGES_FOR_A_QUICK_MEAN: usize = 2;
-
-/// One step that was taken. Steps and epochs are counted from 1.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Step {
-    pub step: usize,
-    pub epoch: usize,
-    /// The scheduled rate.
-    pub rate: f64,
-    pub terms: LossTerms,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Epoch {
-    pub epoch: usize,
-    /// The steps of the run so far.
-    pub steps: usize,
-    /// The mean over this epoch's steps.
-    pub loss: f64,
-    /// Top-1 on the held-out images, if there are any.
-    pub accuracy: Option<f64>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum Event<'a> {
-    /// The steps since the last event. How many come together depends on the device's speed.
-    Steps(&'a [Step]),
-    /// The end of an epoch, or of the part of one that ends the run.
-    Epoch(Epoch),
-}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Outcome {
@@ -66,6 +37,14 @@ pub(super) struct Tally {
     /// Over the steps of the epoch that is under way.
     loss_sum: f64,
     steps_without_triplets: usize,
+}
+
+/// Where the time of the epoch that is under way has gone. No checkpoint keeps it.
+#[derive(Clone, Copy, Default)]
+struct Spent {
+    steps: usize,
+    stepping: Duration,
+    waiting: Duration,
 }
 
 /// All that it takes to go on with a run. The order of samples follows from the step.
@@ -89,6 +68,7 @@ pub struct Trainer<'a> {
     stride: usize,
     taken: usize,
     tally: Tally,
+    spent: Spent,
     /// The samples of the epoch that is under way, once they are drawn.
     samples: Option<Vec<Sample>>,
     /// How the last epoch ended, and the class means that scored it.
@@ -138,6 +118,7 @@ impl<'a> Trainer<'a> {
             stride: 1,
             taken: 0,
             tally: Tally::default(),
+            spent: Spent::default(),
             samples: None,
             ended: None,
         })
@@ -198,13 +179,13 @@ impl<'a> Trainer<'a> {
         }
         let (loss, accuracy, means) = match self.ended.take() {
             Some((epoch, means)) => (Some(epoch.loss), epoch.accuracy, means),
-            None => (None, self.accuracy(None, 0)?, None),
+            None => (None, self.mark(None)?.accuracy, None),
         };
         if self.split.holdout.is_empty() && self.steps > 0 {
             // Nothing else has run the network since its last update.
             let images = self.split.train.iter().take(self.batch());
             let samples: Vec<Sample> = images.map(|&index| self.data.sample(index)).collect();
-            self.scores(&samples, means.as_ref(), self.steps)?;
+            self.infer(&samples, means.as_ref())?;
         }
         let mut weights = self.session.weights()?;
         if let Some((classifier, means)) = self.untrained.zip(means) {
@@ -231,7 +212,9 @@ impl<'a> Trainer<'a> {
             .take(self.stride)
             .map(|step| self.recipe.rate * self.recipe.schedule.factor(step, self.steps))
             .collect();
+        let asked = Instant::now();
         let samples = self.samples.take().unwrap_or_else(|| self.sampler.epoch(epoch - 1));
+        self.spent.waiting += asked.elapsed();
         let (losses, verdict) = self.take_steps(&samples[within * batch..][..rates.len() * batch], &rates)?;
 
         let step = |((step, rate), terms)| Step { step, epoch, rate, terms };
@@ -248,17 +231,25 @@ impl<'a> Trainer<'a> {
             self.samples = Some(samples);
             return Ok(());
         }
-        report(Event::Epoch(self.end_epoch(epoch, within + steps.len())?))
+        self.end_epoch(epoch, within + steps.len(), report)
     }
 
-    fn end_epoch(&mut self, epoch: usize, its_steps: usize) -> Result<Epoch> {
+    fn end_epoch(
+        &mut self,
+        epoch: usize,
+        its_steps: usize,
+        report: &mut impl FnMut(Event) -> Result<()>,
+    ) -> Result<()> {
         let loss = mem::take(&mut self.tally.loss_sum) / its_steps as f64;
         let means =
             self.class_means(if epoch == self.epochs() { usize::MAX } else { IMAGES_FOR_A_QUICK_MEAN })?;
-        let ended =
-            Epoch { epoch, steps: self.taken, loss, accuracy: self.accuracy(means.as_ref(), self.taken)? };
+        let Marks { accuracy, cross_entropy, misnamed, embeddings } = &self.mark(means.as_ref())?;
+        let holdout_loss = cross_entropy.filter(|_| self.recipe.loss.uses_logits());
+        let ended = Epoch { epoch, steps: self.taken, loss, accuracy: *accuracy, holdout_loss };
         self.ended = Some((ended, means));
-        Ok(ended)
+        let Spent { steps, stepping, waiting } = mem::take(&mut self.spent);
+        report(Event::Review(Review { misnamed, embeddings, steps, stepping, waiting }))?;
+        report(Event::Epoch(ended))
     }
 
     /// Returns the losses of the sound steps, and the error of the step after them, if it has one.
@@ -271,7 +262,10 @@ impl<'a> Trainer<'a> {
                 (self.session.losses(failure.step - 1 - self.taken)?, Err(failure.into()))
             }
         };
-        let fitting = REPORT_PERIOD.div_duration_f64(started.elapsed()) * rates.len() as f64;
+        let elapsed = started.elapsed();
+        self.spent.steps += rates.len();
+        self.spent.stepping += elapsed;
+        let fitting = REPORT_PERIOD.div_duration_f64(elapsed) * rates.len() as f64;
         self.stride = (fitting.round() as usize).clamp(1, FEED_SLOTS);
         if let Some(diverged) = Diverged::find(&losses, self.taken) {
             losses.truncate(diverged.step - 1 - self.taken);
@@ -291,22 +285,21 @@ impl<'a> Trainer<'a> {
         Ok(Some(ClassMeans::new(&embeddings, &samples, people.len(), self.recipe.loss.raw_features)))
     }
 
-    fn accuracy(&mut self, means: Option<&ClassMeans>, step: usize) -> Result<Option<f64>> {
+    fn mark(&mut self, means: Option<&ClassMeans>) -> Result<Marks> {
         if self.split.holdout.is_empty() {
-            return Ok(None);
+            return Ok(Marks::default());
         }
         let samples: Vec<Sample> = self.split.holdout.iter().map(|&index| self.data.sample(index)).collect();
-        let scores = self.scores(&samples, means, step)?;
-        Ok(Some(top_one(&scores, self.data.classes.len(), &samples)))
+        Ok(Marks::new(self.infer(&samples, means)?, &samples))
     }
 
-    /// By the class means where there are any, and else by the network's classifier. `step` is the last one taken.
-    fn scores(&mut self, samples: &[Sample], means: Option<&ClassMeans>, step: usize) -> Result<Vec<f32>> {
-        let inferred = self.session.infer(samples)?;
-        let scores = means.map_or(Ok(inferred.logits), |means| means.scores(&inferred.embeddings))?;
-        if !scores.iter().all(|score| score.is_finite()) {
-            return Err(NonFinite { step }).context("the scores have overflowed");
+    /// The logits are those of the class means where there are any, and else the network's.
+    fn infer(&mut self, samples: &[Sample], means: Option<&ClassMeans>) -> Result<Inferred> {
+        let Inferred { embeddings, logits } = self.session.infer(samples)?;
+        let logits = means.map_or(Ok(logits), |means| means.scores(&embeddings))?;
+        if !logits.iter().all(|score| score.is_finite()) {
+            return Err(NonFinite { step: self.taken }).context("the scores have overflowed");
         }
-        Ok(scores)
+        Ok(Inferred { embeddings, logits })
     }
 }

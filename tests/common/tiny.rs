@@ -60,6 +60,7 @@ impl Tiny {
         let report = |event: Event| {
             match event {
                 Event::Steps(taken) => steps.extend(taken),
+                Event::Review(_) => {}
                 Event::Epoch(epoch) => epochs.push(epoch),
             }
             Ok(())
