@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use facekiln::data::{Dataset, Ignored, Progress, Split};
+use facekiln::data::{Dataset, Ignored, Progress, Split, Unreadable};
 use facekiln::train::Settings;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
@@ -32,10 +32,8 @@ pub fn with_bar<T>(verb: &str, read: impl FnOnce(Progress) -> Result<T>) -> Resu
 pub fn for_training(settings: &Settings) -> Result<Dataset> {
     let data = with_bar("decoding", |progress| settings.read_dataset(progress))?;
     let Ignored { unreadable, leaks, strangers, .. } = &data.ignored;
-    if let Some(clutter) = clutter(&data.ignored) {
-        note(format!("ignoring {clutter}"));
-    }
-    unreadable.iter().for_each(|image| note(format!("leaving out {image}")));
+    note_clutter(&data.ignored);
+    note_left_out(unreadable);
     if let Some(leaks) = counted(leaks, "image", "images") {
         note(format!("leaving out {leaks}, since the same pixels are on the other side of the set's split"));
     }
@@ -43,6 +41,14 @@ pub fn for_training(settings: &Settings) -> Result<Dataset> {
         note(format!("leaving out {strangers}, whom the set's split gives no image to train on"));
     }
     Ok(data)
+}
+
+pub fn note_clutter(ignored: &Ignored) {
+    clutter(ignored).iter().for_each(|clutter| note(format!("ignoring {clutter}")));
+}
+
+pub fn note_left_out(unreadable: &[Unreadable]) {
+    unreadable.iter().for_each(|image| note(format!("leaving out {image}")));
 }
 
 pub fn clutter(Ignored { files, folders, .. }: &Ignored) -> Option<String> {

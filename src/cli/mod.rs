@@ -1,8 +1,12 @@
 //! The command line. Each command parses its flags, calls the library and prints.
 
+mod align;
+mod compare;
 mod data;
 mod embed;
+mod enroll;
 mod faces;
+mod identify;
 mod inspect;
 mod output;
 mod profile;
@@ -42,6 +46,15 @@ enum Command {
     Train(Box<train::Arguments>),
     /// Show what a set of faces holds, and what is wrong with it
     Inspect(inspect::Arguments),
+    /// Cut aligned faces from photos with landmarks
+    Align(align::Arguments),
+    /// Say how alike two faces are
+    Compare(compare::Arguments),
+    /// Add people to a gallery, list them or remove them
+    #[command(alias = "enrol")]
+    Enroll(enroll::Arguments),
+    /// Name each face, from a gallery or from the people that the model was trained on
+    Identify(identify::Arguments),
     /// Save an embedding of each image
     Embed(embed::Arguments),
     /// Time the passes of a training step, by batch size
@@ -146,6 +159,10 @@ fn run(Cli { command, global }: Cli) -> Result<(), Failure> {
     match command {
         Command::Train(arguments) => train::run(*arguments, &global),
         Command::Inspect(arguments) => inspect::run(arguments, &global),
+        Command::Align(arguments) => Ok(align::run(arguments, &global)?),
+        Command::Compare(arguments) => compare::run(arguments, &global),
+        Command::Enroll(arguments) => enroll::run(arguments, &global),
+        Command::Identify(arguments) => identify::run(arguments, &global),
         Command::Embed(arguments) => embed::run(arguments, &global),
         Command::Profile(arguments) => profile::run(arguments, &global),
         Command::Validate(arguments) => validate::run(arguments, &global),

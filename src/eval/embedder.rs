@@ -83,7 +83,7 @@ impl Embedder {
         let weights = &model.weights[..network.parameters().len()];
         let session = Session::new(device, &network, &job, weights, &vec![0; batch * set.stored.elements()])?;
         let likely = model.template().filter(|_| model.framing.alignment.is_none());
-        let width = network.shape(network.embedding()).elements();
+        let width = model.embedding_width();
         let usual = model.architecture.map_or(Template::Arcface, |built_in| built_in.template());
         Ok(Self {
             session,
@@ -92,11 +92,6 @@ impl Embedder {
             template: model.template().unwrap_or(usual),
             width,
         })
-    }
-
-    /// The numbers in an embedding.
-    pub fn width(&self) -> usize {
-        self.width
     }
 
     /// What images with landmarks are aligned to.

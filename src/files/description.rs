@@ -18,6 +18,8 @@ pub(super) const THRESHOLD_KEY: &str = "threshold";
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Threshold {
     pub similarity: f32,
+    /// The same for a face and the classifier's weights for a person.
+    pub class_similarity: Option<f32>,
     /// The share of pairs of different people that it was set to accept.
     pub far: f64,
 }
@@ -50,6 +52,7 @@ struct Preparation {
 impl Description {
     /// `None` for a file from another program.
     pub fn read(metadata: &Metadata) -> Result<Option<Self>> {
+        ensure!(!metadata.contains_key(tensor_file::GALLERY_KEY), "it is a gallery");
         tensor_file::check_version(metadata, FORMAT_VERSION)?;
         metadata
             .contains_key(VERSION_KEY)

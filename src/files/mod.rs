@@ -1,10 +1,12 @@
 //! Models on the disk, and what every file that facekiln writes has in common.
 
+mod crops;
 mod description;
 mod model;
 pub(crate) mod tensor_file;
 pub mod whole_file;
 
+pub use crops::save_crops;
 pub(crate) use description::Description;
 pub use description::Threshold;
 pub(crate) use model::BATCH_COUNTER;

@@ -130,6 +130,11 @@ impl SavedModel {
         Description { architecture, framing, classes: self.classes.clone(), crop_size, threshold }.metadata()
     }
 
+    /// The numbers in an embedding.
+    pub fn embedding_width(&self) -> usize {
+        self.network.shape(self.network.embedding()).elements()
+    }
+
     pub fn classifier(&self) -> Result<LinearClassifier<'_>> {
         let (weight, bias) = self
             .network

@@ -17,6 +17,8 @@ use crate::backend::{HostTensor, NamedTensors};
 pub const VERSION_KEY: &str = "format_version";
 /// Only a checkpoint has it.
 pub const CHECKPOINT_KEY: &str = "checkpoint";
+/// Only a gallery has it.
+pub const GALLERY_KEY: &str = "gallery_of_model";
 /// A safetensors file starts with the length of its header, as a u64.
 const LENGTH_BYTES: usize = size_of::<u64>();
 
