@@ -5,6 +5,7 @@ pub mod data;
 pub mod eval;
 pub mod files;
 pub mod models;
+pub mod page;
 pub mod random;
 pub mod tape;
 pub mod train;
