@@ -1,4 +1,4 @@
-"""Repeats in PyTorch, in f64, the training that tests/parity.rs recorded from the reference, and compares.
+"""Repeats in PyTorch, in f64, the training that tests/parity recorded from the reference, and compares.
 
 The record is a safetensors file. It holds the starting weights under `start/`, each step's images, labels and
 dropout factors under `batch/STEP/`, the images for inference as `unseen`, and the reference's results under

@@ -5,8 +5,10 @@ mod compare;
 mod data;
 mod embed;
 mod enroll;
+mod export;
 mod faces;
 mod identify;
+mod import;
 mod inspect;
 mod output;
 mod profile;
@@ -57,6 +59,10 @@ enum Command {
     Identify(identify::Arguments),
     /// Save an embedding of each image
     Embed(embed::Arguments),
+    /// Make a model of a LightCNN's or a ResNet-18's weights from PyTorch
+    Import(import::Arguments),
+    /// Save a model as ONNX
+    Export(export::Arguments),
     /// Time the passes of a training step, by batch size
     Profile(profile::Arguments),
     /// Check every kernel, and a whole step of each model, against the f64 reference
@@ -164,6 +170,8 @@ fn run(Cli { command, global }: Cli) -> Result<(), Failure> {
         Command::Enroll(arguments) => enroll::run(arguments, &global),
         Command::Identify(arguments) => identify::run(arguments, &global),
         Command::Embed(arguments) => embed::run(arguments, &global),
+        Command::Import(arguments) => import::run(arguments, &global),
+        Command::Export(arguments) => export::run(arguments, &global),
         Command::Profile(arguments) => profile::run(arguments, &global),
         Command::Validate(arguments) => validate::run(arguments, &global),
         Command::TryKernels => Ok(serve_tuner(global.device)?),

@@ -2,12 +2,16 @@
 
 mod crops;
 mod description;
+mod import;
 mod model;
+mod onnx;
 pub(crate) mod tensor_file;
 pub mod whole_file;
 
 pub use crops::save_crops;
 pub(crate) use description::Description;
 pub use description::Threshold;
+pub use import::{ImportOptions, Imported, import};
 pub(crate) use model::BATCH_COUNTER;
 pub use model::{LinearClassifier, SavedModel};
+pub use onnx::{ONNX_OPSET, Outputs, export_onnx};

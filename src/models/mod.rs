@@ -10,7 +10,7 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use crate::data::{Framing, Preprocessing, Template};
-use crate::tape::{Network, Shape};
+use crate::tape::{Network, Normalisation, Shape};
 
 /// The sides of an input are multiples of this, so that every pool halves them exactly.
 const SIDE_MULTIPLE: usize = 16;
@@ -114,9 +114,11 @@ impl Architecture {
     pub fn network(&self, classes: usize, dropout: f64) -> Result<Network> {
         use lightcnn::Variant;
         self.check()?;
+        let normalisation = normalisation(self.preprocessing);
+        let resnet = |stem| resnet::network(self.input, normalisation, stem, classes, dropout);
         match self.model {
-            Model::Resnet18New => resnet::network(self.input, resnet::FINE_STEM, classes, dropout),
-            Model::Resnet18 => resnet::network(self.input, resnet::ORIGINAL_STEM, classes, dropout),
+            Model::Resnet18New => resnet(resnet::FINE_STEM),
+            Model::Resnet18 => resnet(resnet::ORIGINAL_STEM),
             Model::Lmrn => {
                 lightcnn::network(self.input, Variant::Lmrn { levels: self.levels }, classes, dropout)
             }
@@ -125,6 +127,12 @@ impl Architecture {
             Model::Lightcnn9 => lightcnn::network(self.input, Variant::Nine, classes, dropout),
         }
     }
+}
+
+pub(crate) fn normalisation(preprocessing: Preprocessing) -> Normalisation {
+    preprocessing
+        .normalisation()
+        .map_or(Normalisation::NONE, |(mean, deviation)| Normalisation { mean, deviation })
 }
 
 #[cfg(test)]

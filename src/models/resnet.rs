@@ -2,15 +2,21 @@
 
 use anyhow::Result;
 
-use crate::tape::{Layer, Network, Shape, Tape, Value, Window};
+use crate::tape::{Layer, Network, Normalisation, Shape, Tape, Value, Window};
 
 pub const ORIGINAL_STEM: Window = Window::centred(7, 2);
 /// Keeps the detail of small faces.
 pub const FINE_STEM: Window = Window::centred(3, 1);
 
-pub fn network(input: Shape, stem: Window, classes: usize, dropout: f64) -> Result<Network> {
+pub fn network(
+    input: Shape,
+    normalisation: Normalisation,
+    stem: Window,
+    classes: usize,
+    dropout: f64,
+) -> Result<Network> {
     let mut tape = Tape::new();
-    let mut x = tape.image(input);
+    let mut x = tape.normalised_image(input, normalisation);
     x = conv_norm(&mut tape, x, ["conv1".into(), "bn1".into()], 64, stem);
     x = tape.relu(x);
     x = tape.max_pool(x, Window::centred(3, 2));

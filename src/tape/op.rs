@@ -100,13 +100,6 @@ pub struct Normalisation {
 
 impl Normalisation {
     pub const NONE: Self = Self { mean: [0.0; 3], deviation: [1.0; 3] };
-
-    /// ImageNet's. For grey it is the mean over the three colours, as in timm's loader.
-    pub fn imagenet(channels: usize) -> Self {
-        let fit =
-            |colours: [f64; 3]| if channels == 1 { [colours.iter().sum::<f64>() / 3.0; 3] } else { colours };
-        Self { mean: fit([0.485, 0.456, 0.406]), deviation: fit([0.229, 0.224, 0.225]) }
-    }
 }
 
 impl Default for Normalisation {

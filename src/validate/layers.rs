@@ -4,6 +4,8 @@ use anyhow::Result;
 
 use super::Suite;
 use super::trial::Trial;
+use crate::data::Preprocessing;
+use crate::models::normalisation;
 use crate::tape::{ImageSet, Layer, Normalisation, Sample, Shape, Window};
 
 /// Batches and maps, from a lone element to more pixels than one block of threads takes.
@@ -102,7 +104,7 @@ fn augmentation(suite: &mut Suite) -> Result<()> {
         (Shape::new(7, 12, 3), Shape::new(10, 17, 3), true),
     ] {
         let (normalisation, window, form) = match normalised {
-            true => (Normalisation::imagenet(input.channels), Window::centred(7, 2), "-normalised"),
+            true => (normalisation(Preprocessing::Torchvision), Window::centred(7, 2), "-normalised"),
             false => (Normalisation::NONE, Window::POINT, ""),
         };
         let samples: Vec<Sample> = (0..21)

@@ -42,7 +42,7 @@ pub fn fuzz<T>(name: &str, mut read_mutant: impl FnMut(&mut Random) -> anyhow::R
 pub fn mutated(original: &[u8], own_tokens: &[&[u8]], random: &mut Random) -> Vec<u8> {
     let tokens: Vec<&[u8]> = TOKENS.split(|&byte| byte == b'|').chain(own_tokens.iter().copied()).collect();
     let mut bytes = original.to_vec();
-    for _ in 0..=random.below(3) {
+    for _ in 0..=random.word().trailing_ones().min(3) {
         // Headers are at the start, and most of the parsing is theirs.
         let reach = if random.below(4) == 0 { bytes.len().min(160) } else { bytes.len() };
         let (at, token) = (random.below(reach + 1), tokens[random.below(tokens.len())]);

@@ -1,6 +1,8 @@
 //! The reference and the saved models against PyTorch. `make parity` runs these.
 
+#[path = "../common/mod.rs"]
 mod common;
+mod exchange;
 
 use std::collections::HashMap;
 use std::path::Path;
