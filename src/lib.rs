@@ -7,6 +7,7 @@ pub mod files;
 pub mod models;
 pub mod page;
 pub mod random;
+pub mod reproduce;
 pub mod tape;
 pub mod train;
 pub mod validate;

@@ -16,7 +16,7 @@ use anyhow::Result;
 use crate::tape::{Buffer, Phase};
 pub use choices::Choices;
 pub(crate) use cpu::Magnitudes;
-pub use cuda::{Choice, Kernels, Tuned, Tuner, serve_tuner};
+pub use cuda::{Choice, Kernels, Tuned, Tuner, Untimed, serve_tuner};
 pub use device::{Device, DeviceChoice};
 pub use session::{Inferred, NonFinite, Session};
 pub use snapshot::{HostTensor, NamedTensors, Snapshot};

@@ -13,6 +13,7 @@ mod inspect;
 mod output;
 mod profile;
 mod progress;
+mod reproduce;
 mod resume;
 mod signals;
 mod train;
@@ -65,6 +66,8 @@ enum Command {
     Export(export::Arguments),
     /// Time the passes of a training step, by batch size
     Profile(profile::Arguments),
+    /// Repeat one of the papers' experiments, and judge its claims
+    Reproduce(reproduce::Arguments),
     /// Check every kernel, and a whole step of each model, against the f64 reference
     Validate(validate::Arguments),
     #[command(name = Tuner::COMMAND, hide = true)]
@@ -173,6 +176,7 @@ fn run(Cli { command, global }: Cli) -> Result<(), Failure> {
         Command::Import(arguments) => import::run(arguments, &global),
         Command::Export(arguments) => export::run(arguments, &global),
         Command::Profile(arguments) => profile::run(arguments, &global),
+        Command::Reproduce(arguments) => reproduce::run(arguments, &global),
         Command::Validate(arguments) => validate::run(arguments, &global),
         Command::TryKernels => Ok(serve_tuner(global.device)?),
     }

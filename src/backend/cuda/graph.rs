@@ -25,8 +25,9 @@ pub fn capture(
     Ok(graph)
 }
 
+/// The error of timing work on a device that has no clock, such as the simulator.
 #[derive(Debug)]
-struct Untimed;
+pub struct Untimed;
 
 impl fmt::Display for Untimed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

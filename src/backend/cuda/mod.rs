@@ -20,6 +20,7 @@ mod tuning;
 
 pub use executor::CudaExecutor;
 pub use gpu::{Card, Gpu};
+pub use graph::Untimed;
 pub use product::{Choice, Product, Variant};
 pub use tiles::Kernels;
 pub use tuning::{Tuned, Tuner, serve_tuner};
