@@ -35,9 +35,10 @@ lint: nvcc $(VENV)/installed
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy $(PYTHON_SOURCES)
 
-# The tests that compare with PyTorch.
+# The tests that compare with PyTorch and other Python packages.
 parity: nvcc $(VENV)/installed
 	FACEKILN_PYTHON="$(abspath $(VENV))/bin/python" cargo test --release --locked --workspace --test parity -- --ignored
+	FACEKILN_PYTHON="$(abspath $(VENV))/bin/python" cargo test --release --locked --workspace --test eval -- --ignored parity::
 
 nvcc:
 	@PYTHON="$(PYTHON)" scripts/install-nvcc

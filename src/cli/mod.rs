@@ -1,16 +1,19 @@
 //! The command line. Each command parses its flags, calls the library and prints.
 
 mod align;
+mod calibrate;
 mod compare;
 mod data;
 mod embed;
 mod enroll;
+mod eval;
 mod export;
 mod faces;
 mod identify;
 mod import;
 mod inspect;
 mod output;
+mod pages;
 mod profile;
 mod progress;
 mod reproduce;
@@ -51,6 +54,10 @@ enum Command {
     Inspect(inspect::Arguments),
     /// Cut aligned faces from photos with landmarks
     Align(align::Arguments),
+    /// Score a model: by naming a set's images, or on pairs
+    Eval(eval::Arguments),
+    /// Set a model's threshold, from people that it was not trained on
+    Calibrate(calibrate::Arguments),
     /// Say how alike two faces are
     Compare(compare::Arguments),
     /// Add people to a gallery, list them or remove them
@@ -169,6 +176,8 @@ fn run(Cli { command, global }: Cli) -> Result<(), Failure> {
         Command::Train(arguments) => train::run(*arguments, &global),
         Command::Inspect(arguments) => inspect::run(arguments, &global),
         Command::Align(arguments) => Ok(align::run(arguments, &global)?),
+        Command::Eval(arguments) => eval::run(arguments, &global),
+        Command::Calibrate(arguments) => calibrate::run(arguments, &global),
         Command::Compare(arguments) => compare::run(arguments, &global),
         Command::Enroll(arguments) => enroll::run(arguments, &global),
         Command::Identify(arguments) => identify::run(arguments, &global),

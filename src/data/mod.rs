@@ -22,6 +22,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 pub use align::{Points, Template};
 pub use decode::MAX_PIXELS;
+pub(crate) use decode::has_image_ending;
 pub use framing::{Framing, Preprocessing};
 pub use generated::generated_faces;
 pub use images::Images;
@@ -30,6 +31,7 @@ pub use manifest::{Listed, Manifest};
 pub use read::{Progress, read_folder, read_set};
 pub use sampling::{Augment, Sampler};
 pub use source::Layout;
+pub(crate) use source::{Store, read_text, text};
 pub use split::Split;
 
 use crate::tape::Sample;

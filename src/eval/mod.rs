@@ -1,11 +1,25 @@
 //! Using a trained model: embeddings, scores and names.
 
+mod calibration;
 mod embedder;
 mod features;
 mod gallery;
+mod identification;
 mod naming;
+mod overlap;
+mod pages;
+mod pairs;
+mod roc;
+mod verification;
 
+pub use calibration::{Calibration, Strangers};
 pub use embedder::{Embedded, Embedder, Views, cosine, scale_to_unit_length};
 pub use features::{save_feat_tree, save_npy};
 pub use gallery::{Enrolment, Gallery};
+pub use identification::{Answer, Confusion, Identification, Method};
 pub use naming::{Match, class_threshold, nearest_classes};
+pub use overlap::{Overlap, Trained};
+pub use pages::Sheet;
+pub use pairs::{Pair, Pairs};
+pub use roc::Roc;
+pub use verification::{Fold, Scored, Verification};

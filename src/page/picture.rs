@@ -19,10 +19,14 @@ impl Picture {
     pub fn new(pixels: &[u8], shape: Shape) -> Result<Self> {
         let Shape { height, width, channels } = shape;
         ensure!(!pixels.is_empty() && pixels.len() == shape.elements(), "the pixels do not fill the picture");
-        let mut image = RgbImage::from_fn(width as u32, height as u32, |x, y| {
+        Self::of(RgbImage::from_fn(width as u32, height as u32, |x, y| {
             let pixel = &pixels[(y as usize * width + x as usize) * channels..];
             [0, 1, 2].map(|channel| pixel[channel % channels]).into()
-        });
+        }))
+    }
+
+    pub fn of(mut image: RgbImage) -> Result<Self> {
+        let (width, height) = (image.width() as usize, image.height() as usize);
         if height.max(width) > LONGEST_SIDE {
             let shrunk = |side: usize| (side * LONGEST_SIDE).div_ceil(height.max(width)) as u32;
             image = imageops::thumbnail(&image, shrunk(width), shrunk(height));

@@ -6,7 +6,7 @@ pub mod tiny;
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Output};
 
 use facekiln::data::{Framing, generated_faces};
 use facekiln::tape::Shape;
@@ -144,4 +144,23 @@ pub fn simulate(command: &mut Command, card: u32) -> &mut Command {
     let driver = Path::new(env!("CARGO_MANIFEST_DIR")).join("target/simulator");
     assert!(driver.join("libcuda.so").exists(), "these tests need the simulator: run `make test`");
     command.env("LD_LIBRARY_PATH", driver).env("FACEKILN_SIM_ARCH", card.to_string())
+}
+
+/// Runs a script of `benches/pytorch`.
+pub fn python(script: &str, files: &[&Path]) -> Output {
+    let python = std::env::var_os("FACEKILN_PYTHON").expect("FACEKILN_PYTHON names a Python with PyTorch");
+    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/pytorch").join(script);
+    // The tests run side by side, and PyTorch's idle threads spin.
+    Command::new(python)
+        .env("OMP_NUM_THREADS", "1")
+        .arg(script)
+        .args(files)
+        .output()
+        .expect("FACEKILN_PYTHON can be run")
+}
+
+#[track_caller]
+pub fn assert_success(output: &Output) {
+    print!("{}", String::from_utf8_lossy(&output.stdout));
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }

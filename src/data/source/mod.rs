@@ -7,7 +7,7 @@ pub mod landmarks;
 mod list;
 mod mnist;
 mod store;
-mod text;
+pub mod text;
 
 use std::fmt::{self, Write};
 use std::path::{Path, PathBuf};
@@ -137,7 +137,7 @@ pub fn at(path: &Path) -> Result<(Listing, Store)> {
     Ok((listing, store))
 }
 
-fn read_text(store: &Store, path: &Path) -> Result<String> {
+pub fn read_text(store: &Store, path: &Path) -> Result<String> {
     Ok(text::text(&compression::unpacked(store.read(path)?)?)?.into())
 }
 
