@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
-PYTHON_SOURCES := benches/pytorch benches/compare_cpu.py scripts/gpu-report scripts/gpu_report
+PYTHON_SOURCES := benches/pytorch benches/compare_cpu.py benches/strangers.py scripts/gpu-report scripts/gpu_report
 
 .PHONY: build demo bench test simulator lint parity nvcc
 

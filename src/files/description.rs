@@ -9,8 +9,11 @@ use serde_json::json;
 use super::tensor_file::{self, Metadata, VERSION_KEY};
 use crate::data::{Framing, Preprocessing, Template};
 use crate::models::{Architecture, Model};
+use crate::tape::Shape;
 
 const FORMAT_VERSION: &str = "1";
+/// How many times larger than the input the stored image may be, on each side.
+const MAX_MARGIN: usize = 16;
 const CUSTOM: &str = "custom";
 pub(super) const THRESHOLD_KEY: &str = "threshold";
 
@@ -67,7 +70,10 @@ impl Description {
         }
         let Preparation { resize, name: preprocessing, alignment, crop_size } =
             value("preprocessing", text("preprocessing")?)?;
-        let (input, stored) = (text("input")?.parse()?, resize.parse()?);
+        let (input, stored): (Shape, Shape) = (text("input")?.parse()?, resize.parse()?);
+        let holds = |inner: usize, outer: usize| (inner..=inner.saturating_mul(MAX_MARGIN)).contains(&outer);
+        let fits = holds(input.height, stored.height) && holds(input.width, stored.width);
+        ensure!(fits && input.channels == stored.channels, "an input of {input} is not cut from {stored}");
         let architecture = match text("model")?.as_str() {
             CUSTOM => None,
             name => {

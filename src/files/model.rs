@@ -81,6 +81,11 @@ impl SavedModel {
             "the network does not take images of {}",
             framing.input
         );
+        ensure!(
+            network.classes() == classes.len(),
+            "the network does not have its {} classes",
+            classes.len()
+        );
         let mut tensors = tensor_file::tensors(bytes, |name| name.ends_with(BATCH_COUNTER))?;
         let weights = network.parameters().iter().map(|it| tensors.take_finite(&it.name, &it.dimensions));
         let weights = weights.collect::<Result<_>>()?;

@@ -9,10 +9,11 @@ use rayon::prelude::*;
 use super::text::{Row, SAMPLE_ROWS, SEPARATORS, rows};
 use super::{Store, name_below, read_text};
 use crate::data::align::{Points, misfit};
+use crate::data::decode::has_image_ending;
 
 const NUMBERS: usize = 10;
-/// With a label, a box and a score beside the points.
-const MAX_NUMBERS: usize = 16;
+/// An index, a label, a box and a score may stand beside the points.
+const OTHER_NUMBERS: usize = 7;
 /// Frontal faces have about 0.1 and profiles 0.4. Numbers in another order have 0.7 or more.
 const MAX_MISFIT: f64 = 0.55;
 /// LightCNN keeps each image's points in a file of their own.
@@ -32,7 +33,6 @@ struct Line {
     number: usize,
     /// With forward slashes.
     path: String,
-    /// All that follow the path.
     values: Vec<f64>,
 }
 
@@ -114,19 +114,22 @@ impl<'a> Table<'a> {
         };
         let whole_lines = |&separator: &Option<u8>| {
             let sample = cut(separator).take(SAMPLE_ROWS).map_while(Result::ok);
-            sample.filter_map(|row| Line::of(&row)).filter(|line| line.values.len() >= NUMBERS).count()
+            sample
+                .filter_map(|row| Line::of(&row, separator))
+                .filter(|line| line.values.len() >= NUMBERS)
+                .count()
         };
         let separator = [None].into_iter().chain(SEPARATORS.map(Some)).max_by_key(whole_lines).flatten();
         let mut lines = Vec::new();
         for row in cut(separator) {
             // Titles, and images in which no face was found, have few numbers or none.
-            lines.extend(Line::of(&row?).filter(|line| line.values.len() > NUMBERS / 2));
+            lines.extend(Line::of(&row?, separator).filter(|line| line.values.len() > OTHER_NUMBERS));
         }
         let usual = lines.iter().find(|line| line.values.len() >= NUMBERS);
-        let usual = usual.context("no line has an image's path and ten numbers after it")?;
+        let usual = usual.context("no line has an image's path and ten numbers")?;
         let count = usual.values.len();
         ensure!(
-            count <= MAX_NUMBERS,
+            count <= NUMBERS + OTHER_NUMBERS,
             "line {} has {count} numbers, where five points make ten",
             usual.number
         );
@@ -191,16 +194,17 @@ impl<'a> Table<'a> {
 }
 
 impl Line {
-    fn of(row: &Row) -> Option<Self> {
+    fn of(row: &Row, separator: Option<u8>) -> Option<Self> {
         let cells: Vec<&str> = row.filled().map(|column| row.cell(column)).collect();
         let first = cells.iter().position(|cell| number(cell).is_none())?;
-        // A path with spaces may have been cut at them, and ends with the cell that names a file.
-        let last =
-            cells.iter().position(|cell| crate::data::decode::has_image_ending(cell.trim_matches('"')));
-        let last = last.filter(|&last| last > first && !cells[first].contains('.')).unwrap_or(first);
+        let last = cells[first..].iter().position(|cell| has_image_ending(cell.trim_matches('"')));
+        let last = first + last.unwrap_or(0);
+        // Where spaces part the cells, they have also cut up the path.
+        let first = if separator.is_none() { first } else { last };
         let typed = cells[first..=last].join(" ").replace('\\', "/");
         let parts = typed.trim_matches('"').split('/').filter(|part| !matches!(*part, "" | "." | ".."));
-        let values = cells[last + 1..].iter().filter_map(|cell| number(cell)).collect();
+        let values =
+            cells[..first].iter().chain(&cells[last + 1..]).filter_map(|cell| number(cell)).collect();
         (!typed.starts_with('#')).then(|| Self {
             number: row.line,
             path: parts.collect::<Vec<_>>().join("/"),
