@@ -11,6 +11,7 @@ use crate::tape::{ImageSet, Job, Loss, Objective, Optimizer, OptimizerKind, Plac
 
 /// The pixels in a batch: enough to keep the device busy, and few enough that one image is still quick.
 const BATCH_PIXELS: usize = 1 << 17;
+const MIN_USUAL_BATCH: usize = 8;
 const MAX_USUAL_BATCH: usize = 32;
 /// How many images are decoded while those before them go through the network.
 const AHEAD: usize = 256;
@@ -58,7 +59,7 @@ impl Embedder {
     /// The batch depends on the model alone, so an image gets the same bits in any company. `None` is the device's
     /// default precision.
     pub fn new(device: &Device, model: &SavedModel, precision: Option<Precision>) -> Result<Self> {
-        let batch = (BATCH_PIXELS / model.framing.input.pixels()).clamp(2, MAX_USUAL_BATCH);
+        let batch = (BATCH_PIXELS / model.framing.input.pixels()).clamp(MIN_USUAL_BATCH, MAX_USUAL_BATCH);
         Self::with_batch(device, model, precision, batch)
     }
 
