@@ -1,6 +1,6 @@
 //! Searches of a gallery of random faces, from opening its file to the names.
 //!
-//! `cargo bench --bench search -- 1000000/` runs a part. A million faces take 2.6 GB of disk, and 9 GB of memory
+//! `cargo bench --bench search -- 1000000/` runs a part. A million faces take 2.6 GB of disk, and 5 GB of memory
 //! to enrol at once.
 
 use criterion::{Criterion, SamplingMode};

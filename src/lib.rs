@@ -2,6 +2,7 @@
 
 pub mod backend;
 pub mod data;
+mod dispatch;
 pub mod eval;
 pub mod files;
 pub mod models;

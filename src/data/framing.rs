@@ -9,6 +9,7 @@ use image::DynamicImage;
 use serde::{Deserialize, Serialize};
 
 use super::Template;
+use crate::dispatch::vectorised;
 use crate::tape::Shape;
 
 /// How an image is brought to the stored size, and its pixels to the network's range.
@@ -132,7 +133,7 @@ fn grey(image: DynamicImage) -> Vec<u8> {
     let colours = colours.as_chunks().0;
     let mut levels = vec![0; colours.len()];
     // Only with wider vectors than every x86 has does the compiler vectorise this loop.
-    pulp::Arch::new().dispatch(|| {
+    vectorised!({
         // Copied as one value, a pixel would be gathered byte by byte, which takes over twice as long.
         for (level, &[red, green, blue]) in levels.iter_mut().zip(colours) {
             *level = bt601(red, green, blue);

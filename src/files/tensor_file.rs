@@ -1,16 +1,16 @@
 //! What models and checkpoints share: a safetensors file with a format version.
 
 use std::collections::HashMap;
+use std::fmt;
 use std::fs::File;
+use std::io::{self, Write};
 use std::path::Path;
-use std::{fmt, io};
 
 use anyhow::{Context, Result, ensure};
 use memmap2::Mmap;
 use rayon::prelude::*;
-use safetensors::tensor::TensorView;
+use safetensors::tensor::{Metadata as Header, TensorInfo, TensorView};
 use safetensors::{Dtype, SafeTensors};
-use serde_json::Value;
 
 use crate::backend::{HostTensor, NamedTensors};
 
@@ -21,6 +21,8 @@ pub const CHECKPOINT_KEY: &str = "checkpoint";
 pub const GALLERY_KEY: &str = "gallery_of_model";
 /// A safetensors file starts with the length of its header, as a u64.
 const LENGTH_BYTES: usize = size_of::<u64>();
+/// No reader takes a longer one.
+const MAX_HEADER_BYTES: usize = 100_000_000;
 
 pub type Metadata = HashMap<String, String>;
 
@@ -50,23 +52,46 @@ pub fn floats<'a>(dimensions: &[usize], values: &'a [f32]) -> Result<TensorView<
     Ok(TensorView::new(Dtype::F32, dimensions.into(), bytemuck::cast_slice(values))?)
 }
 
-/// The same tensors and metadata always give the same bytes.
-pub fn to_bytes(tensors: Vec<(String, TensorView)>, metadata: Metadata) -> Result<Vec<u8>> {
-    let mut bytes = safetensors::serialize(tensors, Some(metadata))?;
-    sort_header(&mut bytes)?;
-    Ok(bytes)
+/// A tensor whose bytes lie in several places.
+pub struct InParts<'a> {
+    pub name: String,
+    pub kind: Dtype,
+    pub dimensions: Vec<usize>,
+    pub parts: Vec<&'a [u8]>,
 }
 
-/// The library writes the metadata in a hash map's order, which changes from one process to the next.
-fn sort_header(file: &mut [u8]) -> Result<()> {
-    let (length, rest) = file.split_first_chunk_mut::<LENGTH_BYTES>().context("the header has no length")?;
-    let header = &mut rest[..u64::from_le_bytes(*length) as usize];
-    let mut entries: Value = serde_json::from_slice(header)?;
-    entries.sort_all_objects();
-    let sorted = serde_json::to_vec(&entries)?;
-    ensure!(sorted.len() == header.trim_ascii_end().len(), "sorting changed the header's length");
-    header[..sorted.len()].copy_from_slice(&sorted);
-    Ok(())
+/// The same tensors and metadata always give the same bytes. The library's own writer has the metadata in a hash
+/// map's order, and wants each tensor in one piece.
+pub fn write(mut file: impl Write, mut tensors: Vec<InParts>, metadata: Metadata) -> Result<()> {
+    // The widest types come first, which keeps every tensor aligned.
+    tensors.sort_by(|a, b| b.kind.cmp(&a.kind).then(a.name.cmp(&b.name)));
+    let mut end = 0;
+    let place = |InParts { name, kind, dimensions, parts }: &InParts| {
+        let start = end;
+        end += parts.iter().map(|part| part.len()).sum::<usize>();
+        (name.clone(), TensorInfo { dtype: *kind, shape: dimensions.clone(), data_offsets: (start, end) })
+    };
+    let mut header = serde_json::to_value(Header::new(Some(metadata), tensors.iter().map(place).collect())?)?;
+    header.sort_all_objects();
+    let mut header = serde_json::to_vec(&header)?;
+    header.resize(header.len().next_multiple_of(LENGTH_BYTES), b' ');
+    ensure!(header.len() <= MAX_HEADER_BYTES, "its names are past the limit of {MAX_HEADER_BYTES} bytes");
+    file.write_all(&(header.len() as u64).to_le_bytes())?;
+    file.write_all(&header)?;
+    tensors.iter().flat_map(|tensor| &tensor.parts).try_for_each(|part| file.write_all(part))?;
+    Ok(file.flush()?)
+}
+
+pub fn to_bytes<'a>(tensors: Vec<(String, TensorView<'a>)>, metadata: Metadata) -> Result<Vec<u8>> {
+    let mut bytes =
+        Vec::with_capacity(tensors.iter().map(|(_, view)| view.data().len()).sum::<usize>() + (1 << 20));
+    let whole = |(name, view): (String, TensorView<'a>)| InParts {
+        name,
+        kind: view.dtype(),
+        dimensions: view.shape().into(),
+        parts: vec![view.data()],
+    };
+    write(&mut bytes, tensors.into_iter().map(whole).collect(), metadata).map(|()| bytes)
 }
 
 pub fn metadata(bytes: &[u8]) -> Result<Metadata> {

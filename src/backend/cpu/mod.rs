@@ -53,7 +53,7 @@ pub struct CpuExecutor {
 impl CpuExecutor {
     /// Convolutions take the cheapest algorithm, or the one that is `held`: direct where that does not apply.
     pub fn new(plan: Arc<Plan>, held: Option<Algorithm>) -> Result<Self> {
-        vector::check_cap()?;
+        crate::dispatch::check_cap()?;
         let setting = conv::Setting { batch: plan.job.batch, threads: rayon::current_num_threads(), held };
         let each = plan.instructions().iter().map(|instruction| needs(instruction, setting));
         let needs = each.fold(Needs::default(), Needs::max);

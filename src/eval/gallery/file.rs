@@ -1,15 +1,17 @@
 //! A gallery's bytes: a safetensors file with a row for each image.
 
+use std::io::BufWriter;
+use std::path::Path;
+
 use anyhow::{Context, Result, ensure};
-use bytemuck::Pod;
+use bytemuck::{Pod, cast_slice};
 use rayon::prelude::*;
-use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::search::{Rounding, round_row};
-use crate::files::SavedModel;
-use crate::files::tensor_file::{self, GALLERY_KEY, VERSION_KEY};
+use crate::files::tensor_file::{self, GALLERY_KEY, InParts, VERSION_KEY};
+use crate::files::{SavedModel, whole_file};
 
 const FORMAT_VERSION: &str = "1";
 const DAMAGED: &str = "it is damaged";
@@ -31,7 +33,7 @@ pub struct Face<'a> {
 
 impl<'a> Face<'a> {
     pub fn new(name: &'a str, embedding: &'a [f32]) -> Self {
-        Self { name, embedding, picture: xxh3_64(bytemuck::cast_slice(embedding)) }
+        Self { name, embedding, picture: xxh3_64(cast_slice(embedding)) }
     }
 
     /// One a row, so that a search can check its answer without reading the whole file.
@@ -105,16 +107,13 @@ impl<'a> Columns<'a> {
     }
 }
 
-pub fn to_bytes(faces: &[Face], model: &SavedModel) -> Result<Vec<u8>> {
+/// Replaces the file whole. The embeddings go from where they lie to the disk, with no copy of them all.
+pub fn save(faces: &[Face], model: &SavedModel, path: &Path) -> Result<()> {
     let (count, width) = (faces.len(), model.embedding_width());
-    ensure!(faces.iter().all(|face| face.embedding.len() == width), "the gallery is damaged");
-    let (mut embeddings, mut coarse) = (vec![0.0; count * width], vec![0; count * width]);
-    let rows = embeddings.par_chunks_mut(width).zip(coarse.par_chunks_mut(width)).zip(faces);
-    let fill = |((exact, coarse), face): ((&mut [f32], _), &Face)| {
-        exact.copy_from_slice(face.embedding);
-        round_row(exact, coarse)
-    };
-    let roundings: Vec<Rounding> = rows.map(fill).collect();
+    ensure!(faces.iter().all(|face| face.embedding.len() == width), "the gallery {path:?} is damaged");
+    let mut coarse = vec![0; count * width];
+    let rows = faces.par_iter().zip(coarse.par_chunks_mut(width));
+    let roundings: Vec<Rounding> = rows.map(|(face, coarse)| round_row(face.embedding, coarse)).collect();
     let (mut names, mut name_ends) = (Vec::new(), Vec::new());
     for face in faces {
         names.extend(face.name.as_bytes());
@@ -122,17 +121,29 @@ pub fn to_bytes(faces: &[Face], model: &SavedModel) -> Result<Vec<u8>> {
     }
     let checksums: Vec<u64> = faces.iter().map(Face::checksum).collect();
 
-    let columns: [(_, _, _, &[u8]); 6] = [
-        (EMBEDDINGS, Dtype::F32, vec![count, width], bytemuck::cast_slice(&embeddings)),
-        (COARSE, Dtype::I8, vec![count, width], bytemuck::cast_slice(&coarse)),
-        (ROUNDINGS, Dtype::F32, vec![count, 2], bytemuck::cast_slice(&roundings)),
-        (NAMES, Dtype::U8, vec![names.len()], &names),
-        (NAME_ENDS, Dtype::U64, vec![count], bytemuck::cast_slice(&name_ends)),
-        (CHECKSUMS, Dtype::U64, vec![count], bytemuck::cast_slice(&checksums)),
+    let tensor = |name: &str, kind, dimensions: &[usize], parts| InParts {
+        name: name.into(),
+        kind,
+        dimensions: dimensions.into(),
+        parts,
+    };
+    let tensors = vec![
+        tensor(
+            EMBEDDINGS,
+            Dtype::F32,
+            &[count, width],
+            faces.iter().map(|face| cast_slice(face.embedding)).collect(),
+        ),
+        tensor(COARSE, Dtype::I8, &[count, width], vec![cast_slice(&coarse)]),
+        tensor(ROUNDINGS, Dtype::F32, &[count, 2], vec![cast_slice(&roundings)]),
+        tensor(NAMES, Dtype::U8, &[names.len()], vec![&names]),
+        tensor(NAME_ENDS, Dtype::U64, &[count], vec![cast_slice(&name_ends)]),
+        tensor(CHECKSUMS, Dtype::U64, &[count], vec![cast_slice(&checksums)]),
     ];
-    let views = columns
-        .into_iter()
-        .map(|(name, kind, shape, bytes)| Ok((name.into(), TensorView::new(kind, shape, bytes)?)));
     let metadata = [(VERSION_KEY.into(), FORMAT_VERSION.into()), (GALLERY_KEY.into(), model.fingerprint())];
-    tensor_file::to_bytes(views.collect::<Result<_>>()?, metadata.into())
+    whole_file::replace_with(
+        path,
+        |file| tensor_file::write(BufWriter::with_capacity(1 << 20, file), tensors, metadata.into()),
+        || Ok(()),
+    )
 }

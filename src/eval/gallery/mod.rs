@@ -12,7 +12,7 @@ use memmap2::Mmap;
 use ndarray::ArrayView2;
 
 use super::{Match, scale_to_unit_length};
-use crate::files::{SavedModel, tensor_file, whole_file};
+use crate::files::{SavedModel, tensor_file};
 use file::{Columns, Face};
 
 pub struct Gallery {
@@ -99,7 +99,7 @@ impl Gallery {
             });
         }
         if before.is_none() || outcomes.contains(&Enrolment::Added) {
-            whole_file::replace(path, &file::to_bytes(&faces, model)?)?;
+            file::save(&faces, model, path)?;
         }
         Ok(outcomes)
     }
@@ -114,7 +114,7 @@ impl Gallery {
             bail!("{path:?} has nobody named {absent:?}: `enroll --list` shows who is in it");
         }
         faces.retain(|face| !names.contains(&face.name));
-        whole_file::replace(path, &file::to_bytes(&faces, model)?)
+        file::save(&faces, model, path)
     }
 
     fn reading<'a, T>(&'a self, read: impl FnOnce(Columns<'a>) -> Result<T>) -> Result<T> {

@@ -8,6 +8,7 @@ use ndarray::ArrayView1;
 use rayon::prelude::*;
 
 use super::file::Columns;
+use crate::dispatch::vectorised;
 use crate::eval::cosine;
 
 /// The bytes of the rows that every query meets before the next ones, which then come from the nearest cache.
@@ -66,10 +67,7 @@ pub fn nearest(columns: &Columns, queries: &[f32]) -> Vec<Best> {
     let block = BLOCK_BYTES.div_ceil(columns.width);
     let scan_block = |mut bests: Vec<Best>, start: usize| {
         for (query, best) in queries.iter().zip(&mut bests) {
-            *best = pulp::Arch::new().dispatch(
-                #[inline(always)]
-                || scan(columns, start..columns.len().min(start + block), query, *best),
-            );
+            *best = vectorised!({ scan(columns, start..columns.len().min(start + block), query, *best) });
         }
         bests
     };
