@@ -31,7 +31,9 @@ fn a_fourth_person_is_unknown_until_they_are_enrolled() {
     }
     fs::rename(workspace.path("known/p1/0.pgm"), workspace.path("second.pgm")).unwrap();
     fs::rename(workspace.path("fourth/p3/0.pgm"), workspace.path("fourth.pgm")).unwrap();
-    workspace.train("trained --out run --steps 100 --augment none --holdout 0").json();
+    let recipe =
+        "--steps 100 --batch-size 20 --augment none --lr 2e-4 --dropout 0.5 --loss joint --weight-decay 0";
+    workspace.train(&format!("trained --out run --holdout 0 {recipe}")).json();
     let enrolled = run(&workspace, "enroll", "known --gallery g").json();
     assert_eq!((&enrolled["people"], &enrolled["images"]), (&3.into(), &23.into()));
 
@@ -39,6 +41,8 @@ fn a_fourth_person_is_unknown_until_they_are_enrolled() {
     identify().assert_ends(0, &["no threshold", "facekiln calibrate"]);
     assert_eq!(identify().json()[1]["threshold"], Value::Null);
     run(&workspace, "calibrate", "others --far 0.01").json();
+    identify().assert_ends(0, &["against 23 images up to 23% of strangers"]);
+    run(&workspace, "calibrate", "others --far 0.001").json();
     assert_eq!(names(&identify().json()), [Some("p1"), None]);
     assert_eq!(run(&workspace, "enroll", "fourth/p3 --gallery g --name Dee").json()["people"], 4);
     assert_eq!(names(&identify().json()), [Some("p1"), Some("Dee")]);
