@@ -35,7 +35,7 @@ lint: nvcc $(VENV)/installed
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy $(PYTHON_SOURCES)
 
-# The tests that compare with PyTorch and other Python packages.
+# The tests that compare with PyTorch and other Python packages. One downloads timm's ResNet-18.
 parity: nvcc $(VENV)/installed
 	FACEKILN_PYTHON="$(abspath $(VENV))/bin/python" cargo test --release --locked --workspace --test parity -- --ignored
 	FACEKILN_PYTHON="$(abspath $(VENV))/bin/python" cargo test --release --locked --workspace --test eval -- --ignored parity::

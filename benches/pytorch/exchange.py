@@ -56,7 +56,9 @@ def write_images(folder: Path, image: Shape) -> None:
 
 
 def read_images(folder: Path) -> Tensor:
-    pixels = np.stack([np.atleast_3d(Image.open(it)) for it in sorted((folder / "images").iterdir())])
+    pixels = np.stack(
+        [np.atleast_3d(np.array(Image.open(it))) for it in sorted((folder / "images").iterdir())]
+    )
     return torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous() / 255
 
 

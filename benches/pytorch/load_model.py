@@ -16,7 +16,10 @@ def read_metadata(path: Path) -> dict[str, str]:
 
 
 def load_model(path: Path) -> FaceNetwork:
-    """Returns the network in evaluation mode. It takes N x C x H x W pixels from 0 to 1."""
+    """Returns the network in evaluation mode. It takes N x C x H x W pixels from 0 to 1.
+
+    Where the metadata's `preprocessing` has a mean and a deviation, the caller takes those out first.
+    """
     metadata = read_metadata(path)
     if missing := {"model", "levels", "input", "classes"} - metadata.keys():
         raise ValueError(f"its metadata has no {', '.join(sorted(missing))}")

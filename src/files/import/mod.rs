@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::{SavedModel, tensor_file};
 use crate::data::{Preprocessing, Template};
-use crate::models::Architecture;
+use crate::models::{Architecture, Model};
 use crate::tape::Shape;
 use state_dict::StateDict;
 use timm::Config;
@@ -84,6 +84,9 @@ fn prepare_resnet(
     options: &ImportOptions,
     notes: &mut Vec<String>,
 ) -> Result<Option<Vec<String>>> {
+    if architecture.model == Model::Resnet18New {
+        notes.push("the 3×3 first layer is taken to have stride 1, and a max-pool after it".into());
+    }
     let path = path.with_file_name(timm::FILE_NAME);
     let config = match (Config::read(&path), options.preprocessing) {
         (Err(error), Some(_)) => {
