@@ -27,14 +27,19 @@ pub fn assert_passes_under_limits(test: &str) {
 }
 
 /// Both outcomes have to occur, or the mutants would not be reaching the reader.
-pub fn fuzz<T>(name: &str, mut read_mutant: impl FnMut(&mut Random) -> anyhow::Result<T>) {
+pub fn fuzz<T>(name: &str, read_mutant: impl FnMut(&mut Random) -> anyhow::Result<T>) {
+    assert!((1..rounds()).contains(&count_accepted(name, read_mutant)));
+}
+
+/// For a format whose checksums may refuse every mutant.
+pub fn count_accepted<T>(name: &str, mut read_mutant: impl FnMut(&mut Random) -> anyhow::Result<T>) -> u64 {
     // First, as a failure may end the process.
     println!("fuzzing {name}");
     let (seed, rounds) = (xxhash_rust::xxh3::xxh3_64(name.as_bytes()), rounds());
     let accepts = |&round: &u64| read_mutant(&mut Random::new(seed, Purpose::Validation, round)).is_ok();
     let accepted = (0..rounds).filter(accepts).count() as u64;
     println!("{accepted} of {rounds} accepted");
-    assert!((1..rounds).contains(&accepted));
+    accepted
 }
 
 /// Changes a few places: bytes, or whole words, which get past the syntax of a text. `own_tokens` are those
