@@ -11,8 +11,7 @@ use facekiln::models::Model;
 use facekiln::tape::{Layer, Normalisation, Shape, Tape, Window};
 use serde_json::Value;
 
-use super::common::Workspace;
-use super::{assert_success, python};
+use super::common::{Workspace, assert_success, python};
 
 /// Saves the engine's embeddings of a case's images, at batch 1 and 5.
 fn embed(model: &SavedModel, case: &Path) {

@@ -5,9 +5,9 @@ mod common;
 mod exchange;
 
 use std::collections::HashMap;
-use std::path::Path;
-use std::process::{Command, Output};
+use std::process::Output;
 
+use common::{assert_success, python};
 use facekiln::backend::reference::{Reference, Tensor, flat};
 use facekiln::data::{Framing, generated_faces};
 use facekiln::models::{Architecture, Model};
@@ -32,24 +32,6 @@ const BATCHES: [[(usize, usize); 6]; 3] = [
     [(2, 0), (3, 0), (6, 1), (6, 3), (12, 3), (10, 2)],
     [(10, 2), (11, 2), (14, 3), (15, 3), (7, 1), (4, 1)],
 ];
-
-fn python(script: &str, files: &[&Path]) -> Output {
-    let python = std::env::var_os("FACEKILN_PYTHON").expect("FACEKILN_PYTHON names a Python with PyTorch");
-    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/pytorch").join(script);
-    // The tests run side by side, and PyTorch's idle threads spin.
-    Command::new(python)
-        .env("OMP_NUM_THREADS", "1")
-        .arg(script)
-        .args(files)
-        .output()
-        .expect("FACEKILN_PYTHON can be run")
-}
-
-#[track_caller]
-fn assert_success(output: &Output) {
-    print!("{}", String::from_utf8_lossy(&output.stdout));
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-}
 
 fn optimizer(name: &str) -> Optimizer {
     let optimizer = match name {
