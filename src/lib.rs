@@ -8,6 +8,7 @@ pub mod files;
 pub mod models;
 pub mod page;
 pub mod random;
+pub mod report;
 pub mod reproduce;
 pub mod tape;
 pub mod train;

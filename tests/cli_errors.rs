@@ -105,8 +105,9 @@ fn a_run_is_never_overwritten() {
 
     // A model alone is enough to protect a folder.
     let model = workspace.read("run/model.safetensors");
-    for name in ["config.toml", "metrics.jsonl", "images.jsonl", "finished.json", ".lock"] {
-        fs::remove_file(workspace.path("run").join(name)).unwrap();
+    let files = fs::read_dir(workspace.path("run")).unwrap().map(|entry| entry.unwrap().path());
+    for path in files.filter(|path| !path.ends_with("model.safetensors")).collect::<Vec<_>>() {
+        fs::remove_file(path).unwrap();
         train(3).assert_ends(1, &["already holds a run"]);
     }
     assert!(workspace.read("run/model.safetensors") == model);

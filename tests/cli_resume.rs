@@ -34,18 +34,29 @@ fn files(workspace: &Workspace, run: &str) -> BTreeMap<String, u64> {
     names.map(|name| (name.clone(), xxh3_64(&workspace.read(&format!("{run}/{name}"))))).collect()
 }
 
-/// The files that depend neither on where a run lay nor on how often it saved.
+/// The files that depend neither on where a run lay, nor on how often it saved, nor on the clock.
 fn results(workspace: &Workspace, run: &str) -> BTreeMap<String, u64> {
     let mut files = files(workspace, run);
-    files.retain(|name, _| name != "config.toml" && name != "checkpoint.safetensors");
+    let varying = ["config.toml", "checkpoint.safetensors", "report.html", "timings.jsonl", "events.out."];
+    files.retain(|name, _| !varying.iter().any(|start| name.starts_with(start)));
     files
 }
 
 static UNBROKEN: LazyLock<BTreeMap<String, u64>> = LazyLock::new(|| {
     let workspace = workspace();
     workspace.run(&format!("{RUN} --steps 8 --out run")).json();
-    let names =
-        [".lock", "config.toml", "finished.json", "images.jsonl", "metrics.jsonl", "model.safetensors"];
+    let names = [
+        ".lock",
+        "config.toml",
+        "events.out.tfevents.facekiln-000001",
+        "finished.json",
+        "images.jsonl",
+        "metrics.jsonl",
+        "misnamed.json",
+        "model.safetensors",
+        "report.html",
+        "timings.jsonl",
+    ];
     assert!(files(&workspace, "run").keys().eq(names));
     results(&workspace, "run")
 });
@@ -218,9 +229,9 @@ fn a_full_disk_leaves_the_previous_checkpoint_whole() {
     Finished::from(&mut full)
         .assert_ends(1, &["cannot write \"run/checkpoint.safetensors\"", "--resume goes on"]);
     let after = files(&workspace, "run");
-    assert!(
-        after.keys().eq(before.keys()) && after["checkpoint.safetensors"] == before["checkpoint.safetensors"]
-    );
+    let added: Vec<_> = after.keys().filter(|name| !before.contains_key(*name)).collect();
+    assert_eq!((added, after.len()), (vec![&"events.out.tfevents.facekiln-000002".into()], before.len() + 1));
+    assert!(after["checkpoint.safetensors"] == before["checkpoint.safetensors"]);
     assert_finishes(&workspace, RESUME, &["resuming after step 5"]);
 }
 

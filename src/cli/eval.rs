@@ -83,9 +83,10 @@ pub fn run(arguments: Arguments, global: &Global) -> Result<(), Failure> {
     }?;
 
     warnings.iter().for_each(|warning| note(format!("warning: {warning}")));
+    let name = source.file_stem().unwrap_or("data".as_ref());
     let saved = match out {
         Some(out) => whole_file::replace(out, page.as_bytes()).map(|()| Some(out.clone()))?,
-        None => pages::save_beside(path, source, &page)
+        None => pages::save_as_free(&path.with_file_name(format!("eval-{}", name.display())), &page)
             .inspect_err(|error| {
                 note(format!("warning: there is no page, for which --out names another place: {error:#}"))
             })

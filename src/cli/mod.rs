@@ -16,6 +16,7 @@ mod output;
 mod pages;
 mod profile;
 mod progress;
+mod report;
 mod reproduce;
 mod resume;
 mod signals;
@@ -50,6 +51,8 @@ enum Command {
     /// Train a network on a set of faces, or on generated ones
     #[command(allow_negative_numbers = true)]
     Train(Box<train::Arguments>),
+    /// Draw one page of several runs
+    Report(report::Arguments),
     /// Show what a set of faces holds, and what is wrong with it
     Inspect(inspect::Arguments),
     /// Cut aligned faces from photos with landmarks
@@ -174,6 +177,7 @@ fn run(Cli { command, global }: Cli) -> Result<(), Failure> {
     }
     match command {
         Command::Train(arguments) => train::run(*arguments, &global),
+        Command::Report(arguments) => Ok(report::run(arguments, &global)?),
         Command::Inspect(arguments) => inspect::run(arguments, &global),
         Command::Align(arguments) => Ok(align::run(arguments, &global)?),
         Command::Eval(arguments) => eval::run(arguments, &global),

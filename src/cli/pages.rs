@@ -18,14 +18,12 @@ pub fn check_path(out: &Path) -> Result<()> {
     whole_file::check_writable(out)
 }
 
-/// Under the first name that is free, or that an earlier page has.
-pub fn save_beside(model: &Path, source: &Path, page: &str) -> Result<PathBuf> {
-    let source = std::path::absolute(source)?;
-    let stem = source.file_stem().unwrap_or("data".as_ref()).to_string_lossy();
-    let names = [format!("eval-{stem}.html")]
-        .into_iter()
-        .chain((2..100).map(|number| format!("eval-{stem}-{number}.html")));
-    for path in names.map(|name| model.with_file_name(name)) {
+/// As `stem` with `.html` or `-2.html` and so on: the first name that is free, or that an earlier page has.
+pub fn save_as_free(stem: &Path, page: &str) -> Result<PathBuf> {
+    let endings = [".html".into()].into_iter().chain((2..100).map(|number| format!("-{number}.html")));
+    for ending in endings {
+        let mut path = stem.to_owned();
+        path.as_mut_os_string().push(ending);
         match path.symlink_metadata() {
             Err(_) => return whole_file::create(&path, page.as_bytes()).map(|()| path),
             Ok(found) if found.is_file() && page::is_page(&path) => {

@@ -8,6 +8,7 @@ use clap::Args;
 use facekiln::backend::Device;
 use facekiln::data::{Dataset, Manifest, Split};
 use facekiln::models::Model;
+use facekiln::report::Reporter;
 use facekiln::tape::{Network, Precision, Weights};
 use facekiln::train::{
     Checkpoint, Diverged, Event, Flags, Head, ModelFile, Occasion, Outcome, Pretrained, RunFolder,
@@ -23,7 +24,7 @@ use super::{Failure, Global, note_idle};
 
 #[derive(Args)]
 pub struct Arguments {
-    /// The folder for the run's settings, metrics and model
+    /// The folder for the run's settings, metrics, report and model
     #[arg(long, value_name = "RUN")]
     out: PathBuf,
     /// A TOML file of settings, such as a run's config.toml; flags override it
@@ -185,7 +186,7 @@ fn train(
         classes: data.classes.clone(),
         engine,
     };
-    let outcome = take_steps(trainer, &settings, &folder, &identity, signals)
+    let outcome = take_steps(trainer, &data, &settings, &folder, &identity, signals)
         .map_err(|error| advise(error, out, &folder))?;
 
     let figures = Figures {
@@ -240,6 +241,7 @@ fn mark_seen(data: &mut Dataset, settings: &Settings, earlier: Option<&Earlier>)
 
 fn take_steps(
     trainer: Trainer,
+    data: &Dataset,
     settings: &Settings,
     folder: &RunFolder,
     identity: &RunIdentity,
@@ -247,9 +249,11 @@ fn take_steps(
 ) -> Result<Outcome> {
     let metrics = folder.metrics(settings.recipe.loss, trainer.taken())?;
     let progress = Progress::new(&trainer)?;
+    let warn = |message| progress.note(message);
+    let mut reporter = Reporter::open(folder, &trainer, data, settings.recipe.loss, &warn);
     let report = |event: Event| {
         progress.show(event);
-        metrics.record(event)
+        metrics.record(event).map(|()| reporter.record(event))
     };
     let save = |state, occasion| {
         match metrics.sync().and_then(|()| folder.save(&Checkpoint { run: identity.clone(), state })) {
@@ -263,8 +267,10 @@ fn take_steps(
     };
     let saving =
         Saving { every: settings.checkpoint_every(), period: Saving::USUAL_PERIOD, stop: &signals.stop };
-    let outcome = trainer.run_saving(saving, report, save)?;
-    metrics.sync().map(|()| outcome)
+    let ending =
+        trainer.run_saving(saving, report, save).and_then(|outcome| metrics.sync().map(|()| outcome));
+    reporter.close(&ending);
+    ending
 }
 
 /// Says how to go on after a failure.

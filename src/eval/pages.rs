@@ -5,8 +5,9 @@ use crate::data::{Images, Template};
 use crate::page::{self, Axis, Card, Chart, Markup, Picture, html, number, percent};
 
 /// The mistakes of each kind that are shown as pictures.
-const MOST_MISTAKES: usize = 20;
-const MOST_CONFUSIONS: usize = 20;
+const MOST_MISTAKES: usize = 18;
+const MOST_WRONG_PAIRS: usize = 10;
+const MOST_CONFUSIONS: usize = 10;
 const MOST_PLACES: usize = 20;
 
 /// What both pages take.
@@ -31,8 +32,8 @@ impl Sheet<'_> {
 
         let places =
             (1..=result.candidates.min(MOST_PLACES)).map(|places| (places as f64, result.top(places)));
-        let share = Axis::new("Images").percent().including(1.0);
-        let by_place = Chart::new("The right person is among the first", Axis::new("Places").whole(), share);
+        let share = Axis::new("Images named").percent().including(1.0);
+        let by_place = Chart::new("Top-k accuracy", Axis::new("k, the names tried").whole(), share);
         let confusions = result.confusions().into_iter().take(MOST_CONFUSIONS);
         let confusions = confusions.map(|it| [it.person.into(), it.named.into(), it.images.to_string()]);
         let mistakes = result.mistakes();
@@ -94,7 +95,7 @@ impl Sheet<'_> {
             .filter_map(|&at| Some((at, result.pairs[at].filter(|it| it.same == same)?.similarity())))
             .collect();
         wrong.sort_by(|a, b| if same { a.1.total_cmp(&b.1) } else { b.1.total_cmp(&a.1) });
-        let worst = wrong.iter().take(MOST_MISTAKES / 2).map(|&(at, similarity)| {
+        let worst = wrong.iter().take(MOST_WRONG_PAIRS).map(|&(at, similarity)| {
             let both = pairs.pairs[at].images.into_iter().flatten();
             let names = both.clone().map(|image| pairs.images.name(image).into());
             let lines = [format!("Pair {}: {similarity:.3}", at + 1)].into_iter().chain(names).collect();

@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use image::codecs::jpeg::JpegEncoder;
 use image::{RgbImage, imageops};
+use serde::{Deserialize, Serialize};
 
 use crate::tape::Shape;
 
@@ -11,7 +12,8 @@ use crate::tape::Shape;
 const LONGEST_SIDE: usize = 144;
 const QUALITY: u8 = 88;
 
-#[derive(Clone, Debug)]
+/// A JPEG file, in Base64.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Picture(String);
 
 impl Picture {
@@ -33,11 +35,11 @@ impl Picture {
         }
         let mut jpeg = Vec::new();
         JpegEncoder::new_with_quality(&mut jpeg, QUALITY).encode_image(&image)?;
-        Ok(Self(format!("data:image/jpeg;base64,{}", BASE64_STANDARD.encode(jpeg))))
+        Ok(Self(BASE64_STANDARD.encode(jpeg)))
     }
 
-    pub(super) fn address(&self) -> &str {
-        &self.0
+    pub(super) fn address(&self) -> String {
+        format!("data:image/jpeg;base64,{}", self.0)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -17,9 +17,9 @@ pub struct Metrics {
 }
 
 /// A term that the loss does not measure is null.
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "lowercase")]
-enum Line {
+pub(crate) enum Line {
     Step {
         step: usize,
         epoch: usize,
@@ -31,7 +31,40 @@ enum Line {
         triplets: Option<u32>,
         lr: f64,
     },
-    Epoch(Epoch),
+    Epoch {
+        epoch: usize,
+        steps: usize,
+        loss: f64,
+        accuracy: Option<f64>,
+        holdout_loss: Option<f64>,
+    },
+}
+
+impl Line {
+    pub fn all_of(event: Event, loss: Loss) -> Vec<Self> {
+        match event {
+            Event::Steps(steps) => steps.iter().map(|step| Self::of_step(step, loss)).collect(),
+            Event::Review(_) => Vec::new(),
+            Event::Epoch(Epoch { epoch, steps, loss, accuracy, holdout_loss }) => {
+                vec![Self::Epoch { epoch, steps, loss, accuracy, holdout_loss }]
+            }
+        }
+    }
+
+    fn of_step(&Step { step, epoch, rate, terms }: &Step, loss: Loss) -> Self {
+        let distances = loss.uses_embedding().then_some(terms);
+        Self::Step {
+            step,
+            epoch,
+            loss: terms.total,
+            softmax: loss.uses_logits().then_some(terms.softmax),
+            center: distances.map(|terms| terms.center),
+            triplet: distances.map(|terms| terms.triplet),
+            penalty: distances.map(|terms| terms.penalty),
+            triplets: distances.map(|terms| terms.triplets),
+            lr: rate,
+        }
+    }
 }
 
 /// Where a line of either kind lies in the run.
@@ -42,35 +75,15 @@ struct Position {
 }
 
 impl Metrics {
-    /// Drops the lines after `step`, which are about to be written again. Also returns the last step that is
-    /// left, which is an earlier one only if the file has lost lines.
+    /// See [`open_after`].
     pub(super) fn open(path: PathBuf, loss: Loss, step: usize) -> Result<(Self, usize)> {
-        let open = || -> io::Result<(File, usize)> {
-            let file = File::options().read(true).append(true).create(true).open(&path)?;
-            let (mut lines, mut line) = (BufReader::new(&file), Vec::new());
-            let (mut end, mut kept, mut last) = (0, 0, 0);
-            while lines.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
-                end += line.len() as u64;
-                match serde_json::from_slice::<Position>(&line) {
-                    Ok(found) if found.step <= step => (kept, last) = (end, found.step),
-                    _ => {}
-                }
-                line.clear();
-            }
-            File::options().write(true).open(&path)?.set_len(kept)?;
-            Ok((file, last))
-        };
-        let (file, last) = open().with_context(|| format!("cannot write {path:?}"))?;
+        let (file, last) = open_after(&path, step)?;
         Ok((Self { path, file, loss }, last))
     }
 
     /// Appends in one write, so that a reader sees whole lines.
     pub fn record(&self, event: Event) -> Result<()> {
-        let lines = match event {
-            Event::Steps(steps) => steps.iter().map(|step| self.line(step)).collect(),
-            Event::Review(_) => return Ok(()),
-            Event::Epoch(epoch) => vec![Line::Epoch(epoch)],
-        };
+        let lines = Line::all_of(event, self.loss);
         (&self.file).write_all(&json_lines(lines)?).with_context(|| self.cannot_write())
     }
 
@@ -82,24 +95,30 @@ impl Metrics {
     fn cannot_write(&self) -> String {
         format!("cannot write {:?}", self.path)
     }
-
-    fn line(&self, &Step { step, epoch, rate, terms }: &Step) -> Line {
-        let distances = self.loss.uses_embedding().then_some(terms);
-        Line::Step {
-            step,
-            epoch,
-            loss: terms.total,
-            softmax: self.loss.uses_logits().then_some(terms.softmax),
-            center: distances.map(|terms| terms.center),
-            triplet: distances.map(|terms| terms.triplet),
-            penalty: distances.map(|terms| terms.penalty),
-            triplets: distances.map(|terms| terms.triplets),
-            lr: rate,
-        }
-    }
 }
 
-pub(super) fn json_lines(values: impl IntoIterator<Item: Serialize>) -> Result<Vec<u8>> {
+/// Opens a file of JSON lines to append to. It drops the lines after `step`, which are about to be written again.
+/// Also returns the last step that is left, which for metrics is an earlier one only if they have lost lines.
+pub(crate) fn open_after(path: &Path, step: usize) -> Result<(File, usize)> {
+    let open = || -> io::Result<(File, usize)> {
+        let file = File::options().read(true).append(true).create(true).open(path)?;
+        let (mut lines, mut line) = (BufReader::new(&file), Vec::new());
+        let (mut end, mut kept, mut last) = (0, 0, 0);
+        while lines.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
+            end += line.len() as u64;
+            match serde_json::from_slice::<Position>(&line) {
+                Ok(found) if found.step <= step => (kept, last) = (end, found.step),
+                _ => {}
+            }
+            line.clear();
+        }
+        File::options().write(true).open(path)?.set_len(kept)?;
+        Ok((file, last))
+    };
+    open().with_context(|| format!("cannot write {path:?}"))
+}
+
+pub(crate) fn json_lines(values: impl IntoIterator<Item: Serialize>) -> Result<Vec<u8>> {
     let mut text = Vec::new();
     for value in values {
         serde_json::to_writer(&mut text, &value)?;

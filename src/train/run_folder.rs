@@ -16,14 +16,17 @@ use crate::files::whole_file;
 use crate::tape::Loss;
 
 /// Written first: a folder that has it holds a run.
-const CONFIG: &str = "config.toml";
+pub(crate) const CONFIG: &str = "config.toml";
 const IMAGES: &str = "images.jsonl";
-const METRICS: &str = "metrics.jsonl";
+pub(crate) const METRICS: &str = "metrics.jsonl";
+pub(crate) const TIMINGS: &str = "timings.jsonl";
+pub(crate) const MISNAMED: &str = "misnamed.json";
+pub(crate) const REPORT: &str = "report.html";
 const CHECKPOINT: &str = "checkpoint.safetensors";
 const PREVIOUS: &str = "checkpoint-previous.safetensors";
 const RESULT: &str = "finished.json";
 /// Written last: a run that has it is finished.
-const MODEL: &str = "model.safetensors";
+pub(crate) const MODEL: &str = "model.safetensors";
 const LOCK: &str = ".lock";
 
 pub struct RunFolder {
@@ -38,7 +41,7 @@ impl RunFolder {
     /// Fails if `path` is a file or holds a run. It writes nothing, so it can come before slow work.
     pub fn check_free(path: &Path) -> Result<()> {
         ensure!(path.is_dir() || !path.exists(), "{path:?} is not a folder: give another --out");
-        for name in [MODEL, CONFIG, METRICS, IMAGES, CHECKPOINT, PREVIOUS, RESULT] {
+        for name in [MODEL, CONFIG, METRICS, IMAGES, CHECKPOINT, PREVIOUS, RESULT, TIMINGS, MISNAMED] {
             let or_resume = if name == CONFIG { ", or add --resume to go on with it" } else { "" };
             let is_taken = path.join(name).symlink_metadata().is_ok();
             ensure!(
@@ -86,6 +89,10 @@ impl RunFolder {
             }
         }
         Ok(Self { path: path.into(), report, _lock: Some(file) })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     pub fn config_path(&self) -> PathBuf {

@@ -1,6 +1,7 @@
-//! Mutated files of pairs, read under limits on memory and on processor time.
+//! Mutated files of pairs and of runs, read under limits on memory and on processor time.
 
 use facekiln::eval::Pairs;
+use facekiln::report::{self, Run};
 
 use super::common::Workspace;
 use super::common::fuzz::{assert_passes_under_limits, fuzz, mutated};
@@ -35,6 +36,16 @@ fn read_mutants() {
             Pairs::read(&path, &data, None).map(is_sound)
         });
     }
+
+    let run = super::reports::resumed();
+    let names = ["config.toml", "metrics.jsonl", "timings.jsonl", "misnamed.json"];
+    let files = names.map(|name| (format!("run/{name}"), run.read(&format!("run/{name}"))));
+    fuzz("run", |random| {
+        files
+            .iter()
+            .for_each(|(name, sound)| workspace.write(name, mutated(sound, &[b"1e308", b"1e-308"], random)));
+        Run::read(&workspace.path("run")).map(|run| report::page(&[run]))
+    });
 }
 
 #[test]

@@ -8,6 +8,7 @@ mod calibration;
 mod fuzz;
 mod identification;
 mod parity;
+mod reports;
 mod verification;
 
 use std::fs;

@@ -23,3 +23,9 @@ fn the_verification_figures_equal_those_of_scikit_learn() {
     let facekiln = Path::new(env!("CARGO_BIN_EXE_facekiln"));
     assert_success(&python("verification.py", &[facekiln, &workspace.path(MODEL), &workspace.path("test")]));
 }
+
+#[test]
+#[ignore = "needs Python: run `make parity`"]
+fn tensorboard_reads_a_resumed_runs_events_as_one_run() {
+    assert_success(&python("events.py", &[&super::reports::resumed().path("run")]));
+}

@@ -6,8 +6,8 @@ use super::MAX_PAIRS;
 use crate::data::has_image_ending;
 use crate::data::text::{Row, SAMPLE_ROWS, SEPARATORS, rows};
 
-const SAME: [&str; 6] = ["1", "1.0", "true", "yes", "same", "match"];
-const DIFFERENT: [&str; 8] = ["0", "0.0", "-1", "false", "no", "different", "diff", "mismatch"];
+const SAME: [&str; 4] = ["true", "yes", "same", "match"];
+const DIFFERENT: [&str; 6] = ["-1", "false", "no", "different", "diff", "mismatch"];
 const FORMS: &str = "a pair is `path path 0|1`, or as in LFW `name 1 2` or `name 1 name 2`";
 
 /// How a list names an image.
@@ -45,8 +45,13 @@ pub fn parse(text: &str) -> Result<Vec<Line>> {
         let row = row?;
         let (number, cells) = &row;
         // A first pair with a slip in it must not pass for a title.
-        let may_be_title =
-            || above.len() < SAMPLE_ROWS && cells.iter().filter(|it| has_image_ending(it)).count() < 2;
+        let paths = || {
+            cells
+                .iter()
+                .filter(|cell| has_image_ending(cell) || (cell.contains('/') && cell.contains('.')))
+                .count()
+        };
+        let may_be_title = || above.len() < SAMPLE_ROWS && paths() < 2;
         match pair(&row) {
             Some(line) => lines.push(line),
             None if lines.is_empty() && may_be_title() => above.push(row),
@@ -77,15 +82,18 @@ fn is_comment(cells: &[String]) -> bool {
     cells.first().is_none_or(|first| first.starts_with('#') && !(has_image_ending(first) && cells.len() == 3))
 }
 
-/// A spreadsheet may write 4 as `4.0`.
+/// A spreadsheet may write 4 as `4.0`, and NumPy as `4.000e+00`.
 fn whole_number(cell: &str) -> Option<usize> {
-    let digits = cell.trim_end_matches('0').strip_suffix(['.', ',']).unwrap_or(cell);
-    digits.parse().ok()
+    let number: f64 = cell.parse().ok()?;
+    (number >= 0.0 && number.fract() == 0.0).then_some(number as usize)
 }
 
 fn verdict(cell: &str) -> Option<bool> {
     let is_among = |words: &[&str]| words.iter().any(|word| word.eq_ignore_ascii_case(cell));
-    is_among(&SAME).then_some(true).or(is_among(&DIFFERENT).then_some(false))
+    match whole_number(cell) {
+        Some(number) => (number < 2).then_some(number == 1),
+        None => is_among(&SAME).then_some(true).or(is_among(&DIFFERENT).then_some(false)),
+    }
 }
 
 fn pair((number, cells): &Cells) -> Option<Line> {
@@ -103,12 +111,19 @@ fn pair((number, cells): &Cells) -> Option<Line> {
             .map(|both| (both.into(), true))
             .or(of_paths(a, b, c))
             .or(of_paths(b, c, a)),
-        [a, b, c, d] => {
-            // A table may number its rows.
-            let numbered = of_paths(b, c, d).filter(|_| whole_number(a).is_some());
-            stem(a, b).zip(stem(c, d)).map(|both| (both.into(), a == c)).or(numbered)
+        ref wider => {
+            let mismatch = match *wider {
+                [a, b, c, d] => stem(a, b).zip(stem(c, d)).map(|both| (both.into(), a == c)),
+                _ => None,
+            };
+            // A table may number its rows, and have other columns as long as none could be the verdict too.
+            let is_numbered = wider.first().is_some_and(|first| whole_number(first).is_some());
+            let rest = &wider[usize::from(is_numbered)..];
+            let is_clear = rest.iter().filter(|cell| verdict(cell).is_some()).count() == 1
+                && rest.iter().filter(|cell| has_image_ending(cell)).count() <= 2;
+            let among_others = || rest.windows(3).find_map(|three| of_paths(three[0], three[1], three[2]));
+            mismatch.or_else(|| among_others().filter(|_| is_clear))
         }
-        _ => None,
     }?;
     Some(Line { number: *number, images, same })
 }
@@ -163,6 +178,7 @@ mod tests {
             "a b/1.jpg c/2.png 1\nc/2.png d/s.sad 0\n",
             "\"a b/1.jpg\"  c\\2.png\tTRUE # twins\nc/2.png d/s.sad -1\n",
             ",first,second,same\n0,a b/1.jpg,c/2.png,True\n1,c/2.png,d/s.sad,False\n",
+            "a;b;same;note\na b/1.jpg;c/2.png;1.0e+00;old photo\nc/2.png;d/s.sad;0;\n",
             "2\n1 a b/1.jpg c/2.png\n0 c/2.png d/s.sad\n",
         ] {
             assert_eq!(pairs(text), ["a b/1.jpg|c/2.png|true", "c/2.png|d/s.sad|false"], "{text}");
@@ -175,6 +191,7 @@ mod tests {
             ("10 300\nAl 1 2\n", "line 1 promises 6000 pairs, and 1 follow"),
             ("a.jpg b.jpg\na.jpg b.jpg 1\n", "line 1 is no pair"),
             ("a.jpg b.jpg 1\n\na.jpg b.jpg 2\n", "line 3 is no pair"),
+            ("a,b,fold,same\na.jpg,b.jpg,1,0\n", "line 2 is no pair"),
             ("Al 1 2\nAl 1\n", "line 2 is no pair"),
             ("a.jpg 1\nb.jpg 2\n", "it has no pairs"),
         ] {
