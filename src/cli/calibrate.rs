@@ -41,9 +41,9 @@ pub fn run(
     Arguments { model: path, data, far, root, alignment }: Arguments,
     global: &Global,
 ) -> Result<(), Failure> {
-    let (model, record) = (SavedModel::read(&path)?, faces::training_record(&path)?);
+    let model = SavedModel::read(&path)?;
     whole_file::check_writable(&path.canonicalize().unwrap_or(path.clone()))?;
-    let trained = Trained::new(&model, record.as_ref());
+    let trained = Trained::beside(&path, &model)?;
     let cannot = || format!("cannot calibrate on {data:?}");
     let mut strangers =
         Strangers::choose(Images::open(&data, root.as_deref())?, &trained, far).with_context(cannot)?;

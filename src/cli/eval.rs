@@ -51,7 +51,7 @@ struct Test<'a> {
     arguments: &'a Arguments,
     global: &'a Global,
     model: &'a SavedModel,
-    trained: Trained<'a>,
+    trained: Trained,
     subtitle: String,
 }
 
@@ -65,12 +65,12 @@ pub fn run(arguments: Arguments, global: &Global) -> Result<(), Failure> {
         )));
     }
     out.as_deref().map_or(Ok(()), pages::check_path)?;
-    let (model, record) = (SavedModel::read(path)?, faces::training_record(path)?);
+    let model = SavedModel::read(path)?;
     let subtitle = format!("{} on {}", path.display(), source.display());
     let test = Test {
         arguments: &arguments,
         global,
-        trained: Trained::new(&model, record.as_ref()),
+        trained: Trained::beside(path, &model)?,
         model: &model,
         subtitle,
     };

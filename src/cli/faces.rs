@@ -4,10 +4,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::Args;
-use facekiln::data::{Images, Manifest};
+use facekiln::data::Images;
 use facekiln::eval::{Embedded, Embedder, Views};
 use facekiln::files::SavedModel;
-use facekiln::train::RunFolder;
 
 use super::data::{note_clutter, note_left_out, with_bar};
 use super::output::note;
@@ -58,11 +57,6 @@ impl Decision {
         }
         threshold
     }
-}
-
-/// The images of the run whose folder the model lies in, if it does.
-pub fn training_record(model: &Path) -> Result<Option<Manifest>> {
-    RunFolder::images_in(&model.canonicalize()?.with_file_name(""))
 }
 
 /// Opens the device, and loads the model on it.

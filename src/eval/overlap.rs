@@ -1,15 +1,25 @@
 //! Which of the people and images in a test the model has been trained on.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
 
 use crate::data::{Listed, Manifest, Origin};
 use crate::files::SavedModel;
+use crate::train::RunFolder;
 
-/// What is known of a model's training set.
-pub struct Trained<'a> {
-    names: HashSet<&'a str>,
+/// How far back `--init` is followed. It also ends a chain that has become a ring.
+const MOST_EARLIER_RUNS: usize = 100;
+
+/// What is known of the sets that a model was trained on.
+#[derive(Default)]
+pub struct Trained {
+    names: HashSet<String>,
     /// By checksum, so that a renamed copy is known too.
-    images: Option<HashMap<u64, &'a Listed>>,
+    images: HashMap<u64, Listed>,
+    /// Whether those include the images of its own run.
+    has_record: bool,
 }
 
 /// What a test shares with the training set.
@@ -20,48 +30,72 @@ pub struct Overlap {
     pub seen: Option<Vec<bool>>,
 }
 
-impl<'a> Trained<'a> {
-    /// `record` counts only if it has the model's people, since any model may be put into a run's folder.
-    pub fn new(model: &'a SavedModel, record: Option<&'a Manifest>) -> Self {
-        let mut names: HashSet<&str> = model.classes.iter().map(String::as_str).collect();
-        let record = record.filter(|it| names == it.images.iter().map(|image| &*image.person).collect());
-        // An import numbers its classes for lack of names, and those numbers stand for nobody.
-        if record.is_none() && model.classes.iter().enumerate().all(|(row, name)| *name == row.to_string()) {
-            names.clear();
+impl Trained {
+    /// From the run that the model at `path` lies in, and the runs that that one was started from.
+    pub fn beside(path: &Path, model: &SavedModel) -> Result<Self> {
+        let folder_of =
+            |model: &Path| -> PathBuf { model.canonicalize().unwrap_or(model.into()).with_file_name("") };
+        let (mut trained, mut folder) = (Self::default(), folder_of(path));
+        let people: HashSet<&str> = model.classes.iter().map(String::as_str).collect();
+        match RunFolder::images_in(&folder)? {
+            Some(record) if people == record.images.iter().map(|image| &*image.person).collect() => {
+                trained.add_record(record);
+                trained.has_record = true;
+            }
+            // Any model may be put into a run's folder.
+            Some(_) => return Ok(Self::by_names(model)),
+            None => trained = Self::by_names(model),
         }
-        let keyed = |image: &'a Listed| Some((u64::from_str_radix(&image.checksum, 16).ok()?, image));
-        let images = record.map(|record| {
-            // Of two copies the last counts, which has to be one that was trained on.
-            let (held_out, trained): (Vec<_>, Vec<_>) =
-                record.images.iter().partition(|image| image.held_out);
-            held_out.into_iter().chain(trained).filter_map(keyed).collect()
-        });
-        Self { names, images }
+        for _ in 0..MOST_EARLIER_RUNS {
+            let Some(earlier) = RunFolder::init_in(&folder) else { break };
+            folder = folder_of(&earlier);
+            match RunFolder::images_in(&folder)? {
+                Some(record) => trained.add_record(record),
+                None => trained
+                    .names
+                    .extend(SavedModel::read(&earlier).iter().flat_map(|it| Self::by_names(it).names)),
+            }
+        }
+        Ok(trained)
+    }
+
+    /// From the model's classes alone.
+    pub fn by_names(model: &SavedModel) -> Self {
+        // An import numbers its classes for lack of names, and those numbers stand for nobody.
+        let are_numbers = model.classes.iter().enumerate().all(|(row, name)| *name == row.to_string());
+        Self { names: model.classes.iter().filter(|_| !are_numbers).cloned().collect(), ..Self::default() }
+    }
+
+    fn add_record(&mut self, record: Manifest) {
+        for image in record.images {
+            self.names.insert(image.person.clone());
+            let Ok(checksum) = u64::from_str_radix(&image.checksum, 16) else { continue };
+            // Of several copies, one that was trained on counts.
+            if self.images.get(&checksum).is_none_or(|known| known.held_out) {
+                self.images.insert(checksum, image);
+            }
+        }
     }
 
     pub fn knows_name(&self, person: &str) -> bool {
         self.names.contains(person)
     }
 
-    /// Whether it was in the run's set, on either side of the split.
+    /// Whether it was in a run's set, on either side of the split.
     pub fn knows_image(&self, origin: &Origin) -> bool {
-        self.listed(origin).is_some()
+        self.images.contains_key(&origin.checksum)
     }
 
     /// Takes each image of a test, with the name of its person.
-    pub fn overlap<'b>(&self, test: impl IntoIterator<Item = (&'b Origin, &'b str)>) -> Overlap {
+    pub fn overlap<'a>(&self, test: impl IntoIterator<Item = (&'a Origin, &'a str)>) -> Overlap {
         let (mut people, mut seen) = (BTreeSet::new(), Vec::new());
         for (origin, person) in test {
-            let listed = self.listed(origin);
+            let listed = self.images.get(&origin.checksum);
             let name = Some(person).filter(|name| self.knows_name(name)).or(listed.map(|it| &*it.person));
             people.extend(name.map(String::from));
             seen.push(listed.is_some_and(|image| !image.held_out));
         }
-        Overlap { people, seen: self.images.is_some().then_some(seen) }
-    }
-
-    fn listed(&self, origin: &Origin) -> Option<&'a Listed> {
-        self.images.as_ref()?.get(&origin.checksum).copied()
+        Overlap { people, seen: self.has_record.then_some(seen) }
     }
 }
 

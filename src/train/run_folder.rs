@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::metrics::json_lines;
-use super::{Checkpoint, Metrics, ModelFile};
+use super::{Checkpoint, Flags, Metrics, ModelFile};
 use crate::data::Manifest;
 use crate::files::tensor_file::UnknownVersion;
 use crate::files::whole_file;
@@ -128,6 +128,11 @@ impl RunFolder {
     /// The images that the run in `path` recorded, if it did.
     pub fn images_in(path: &Path) -> Result<Option<Manifest>> {
         Ok(read_lines(&path.join(IMAGES))?.map(|images| Manifest { images }))
+    }
+
+    /// The model that the run in `path` started from. Another program's `config.toml` has none.
+    pub fn init_in(path: &Path) -> Option<PathBuf> {
+        Flags::default().over_file(&path.join(CONFIG)).ok()?.init
     }
 
     /// Leaves an earlier record as it is.

@@ -48,3 +48,27 @@ fn a_rate_that_is_too_small_to_measure_is_refused() {
     }
     assert!(workspace.read(MODEL) == before);
 }
+
+#[test]
+fn a_fine_tuned_model_was_trained_on_the_first_models_people_too() {
+    let workspace = trained();
+    for person in ["p3", "p4"] {
+        workspace.write(&format!("family/{person}/0.pgm"), workspace.read(&format!("others/{person}/0.pgm")));
+    }
+    for (init, out) in [(MODEL, "second"), ("second/model.safetensors", "third")] {
+        workspace
+            .run(&format!("train family --init {init} --out {out} --steps 0 --device cpu --json"))
+            .json();
+    }
+    let left_out = || {
+        let result = workspace.run("calibrate third/model.safetensors others --device cpu --json").json();
+        result["trained_people"].as_u64().unwrap()
+    };
+    assert_eq!(left_out(), 2);
+    rename(&workspace, "faces/p0", "others/p0");
+    rename(&workspace, "faces/p1", "others/renamed");
+    assert_eq!(left_out(), 4);
+    // The first model still has their names.
+    std::fs::remove_file(workspace.path("run/images.jsonl")).unwrap();
+    assert_eq!(left_out(), 3);
+}
