@@ -74,8 +74,9 @@ def check(program: str, model: str, data: Path, scratch: Path) -> None:
     results = {"list": facekiln("eval", data, "--pairs", scratch / "pairs.txt", "--out", scratch / "a.html")}
     files = [(data / name).read_bytes() for name in names]
     arrays = [np.frombuffer(file, np.uint8).copy() for file in files]
+    kinds: list[tuple[str, Any, Any]] = [("bytes", files, same.tolist()), ("arrays", arrays, same)]
     for protocol in range(2, 6):
-        for kind, images, verdicts in [("bytes", files, same.tolist()), ("arrays", arrays, same)]:
+        for kind, images, verdicts in kinds:
             packed = ([images[at] for at in pairs.flat], verdicts)
             (scratch / "pairs.bin").write_bytes(pickle.dumps(packed, protocol))
             results[f"{kind} {protocol}"] = facekiln(

@@ -94,7 +94,7 @@ impl Strangers {
 
         let similarity = cut(&mut different, far).context(
             "more than that share of the pairs of different people have the very highest similarity, so no \
-             threshold has that rate: the model does not tell them apart",
+             threshold has that rate: the model does not tell them apart, or the same pictures are filed under both",
         )?;
         let threshold = Threshold { similarity, class_similarity, far };
         let accepted =
