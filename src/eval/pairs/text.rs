@@ -35,10 +35,16 @@ pub fn parse(text: &str) -> Result<Vec<Line>> {
         rows.map(move |row| row.map(|row| (row.line, cells(&row, separator))))
             .filter(|row| !row.as_ref().is_ok_and(|(_, cells)| is_comment(cells)))
     };
-    let pairs_by =
-        |&separator: &u8| cut(separator).take(SAMPLE_ROWS).flatten().filter_map(|row| pair(&row)).count();
+    let evidence = |&separator: &u8| {
+        let sample: Vec<Cells> = cut(separator).take(SAMPLE_ROWS).flatten().collect();
+        match sample.iter().filter_map(pair).count() {
+            // Finding the paths at least lets the error name a line.
+            0 => (0, sample.iter().flat_map(|row| &row.1).filter(|cell| has_image_ending(cell)).count()),
+            pairs => (pairs, 0),
+        }
+    };
     // Of equals the last wins, so spaces only separate where nothing else explains as many lines.
-    let separator = [b' '].into_iter().chain(SEPARATORS).max_by_key(pairs_by).unwrap_or(b' ');
+    let separator = [b' '].into_iter().chain(SEPARATORS).max_by_key(evidence).unwrap_or(b' ');
 
     let (mut lines, mut above) = (Vec::new(), Vec::<Cells>::new());
     for row in cut(separator) {
