@@ -60,6 +60,13 @@ pub fn run(
             found.trained.len()
         ));
     }
+    if far * (found.images as f64) < 1.0 {
+        note(format!(
+            "{} images are too few to measure that rate for identify without a gallery, whose threshold just refuses \
+             them all",
+            found.images
+        ));
+    }
     SavedModel::set_threshold(&path, found.threshold)?;
 
     let Calibration {

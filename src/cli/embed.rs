@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, anyhow};
 use clap::Args;
 use facekiln::data::Images;
-use facekiln::eval::{Views, save_feat_tree, save_npy};
+use facekiln::eval::{Views, paths_beside, save_feat_tree, save_npy};
 use facekiln::files::{SavedModel, whole_file};
 use serde_json::json;
 
@@ -39,6 +39,13 @@ pub fn run(arguments: Arguments, global: &Global) -> Result<(), Failure> {
     let Arguments { model, data, out, feat, raw, root, alignment } = arguments;
     if feat == out.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("npy")) {
         return Err(Failure::Usage(anyhow!("--out is a file that ends in .npy, or with --feat a folder")));
+    }
+    if !feat
+        && data.canonicalize().is_ok_and(|data| paths_beside(&out).canonicalize().is_ok_and(|it| it == data))
+    {
+        return Err(Failure::Usage(anyhow!(
+            "the paths of {out:?} would replace {data:?}: give another --out"
+        )));
     }
     if feat { whole_file::check_new_folder(&out) } else { whole_file::check_writable(&out) }?;
     let images = alignment.apply(Images::unlabelled(&data, root.as_deref())?)?;

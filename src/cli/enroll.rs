@@ -81,8 +81,12 @@ fn add(data: &Path, model: &SavedModel, arguments: &Arguments, global: &Global) 
             false => error,
         })?,
     };
-    if let (None, Layout::OnePerson, false) = (name, images.layout, images.is_empty()) {
-        note(format!("{data:?} has no labels, so all of it is enrolled as {:?}", images.person(0)));
+    let mut name = name.clone();
+    if let (None, Layout::OnePerson, false) = (&name, images.layout, images.is_empty()) {
+        let person = images.only_person().with_context(|| {
+            format!("{data:?} does not say who is in it: give each person a subfolder, or give --name if it is one")
+        })?;
+        note(format!("{data:?} has no labels, so all of it is enrolled as {:?}", name.insert(person)));
     }
     let images = alignment.apply(images)?;
     let embedded = faces::embed_set(&mut faces::embedder(model, global)?, &images, Views::Plain);

@@ -101,7 +101,12 @@ pub fn run(arguments: Arguments, global: &Global) -> Result<(), Failure> {
 
 impl Test<'_> {
     fn identify(&self, data: &Path) -> Result<Shown, Failure> {
-        let images = self.arguments.alignment.apply(Images::open(data, self.arguments.root.as_deref())?)?;
+        let images =
+            Images::open(data, self.arguments.root.as_deref()).map_err(|error| match data.is_file() {
+                true => anyhow!("{error:#}. A file of pairs goes after --pairs, with its images as DATA"),
+                false => error,
+            });
+        let images = self.arguments.alignment.apply(images?)?;
         let mut embedder = faces::embedder(self.model, self.global)?;
         let cannot_score = || format!("cannot score {data:?}");
         let embedded = faces::embed_set(&mut embedder, &images, Views::Plain).with_context(cannot_score)?;

@@ -213,6 +213,7 @@ fn train(
 }
 
 fn adapt(model: Pretrained, settings: &Settings, network: &Network, data: &Dataset) -> Result<Weights> {
+    model.doubt(data).iter().for_each(|doubt| note(format!("warning: {doubt}")));
     let (weights, head) = model.into_weights(network, &data.classes, settings.recipe.seed)?;
     let kept = match head {
         Head::Kept => "the backbone and the head are kept, since the people are the same".into(),

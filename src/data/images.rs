@@ -1,15 +1,16 @@
 //! Images that have been found, and are decoded only when they are wanted.
 
+use std::collections::HashSet;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 use image::{DynamicImage, GenericImageView};
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::align::Points;
 use super::decode::{decode, has_image_ending};
 use super::source::{self, Content, Entry, Labels, Layout, Listing, Store, landmarks};
-use super::{Framing, Ignored, Origin, Template, Unreadable};
+use super::{Framing, Ignored, Origin, Template, Unreadable, provenance};
 
 pub struct Images {
     pub layout: Layout,
@@ -85,8 +86,8 @@ impl Images {
     /// Takes each image's five points from a table, or from a folder of `.5pt` files. An image that has none there
     /// is unreadable.
     pub fn with_landmarks(mut self, source: &Path) -> Result<Self> {
-        let wanted = |index| landmarks::Wanted { path: self.path(index), name: self.name(index) };
-        let found = landmarks::find(source, &(0..self.len()).map(wanted).collect::<Vec<_>>())?;
+        let found =
+            landmarks::find(source, &(0..self.len()).map(|index| self.path(index)).collect::<Vec<_>>())?;
         if let (Some(Err(first)), false) = (found.first(), found.iter().any(Result::is_ok)) {
             bail!("none of the images has landmarks, such as {:?}: {first:#}", self.path(0));
         }
@@ -134,6 +135,18 @@ impl Images {
         &self.items[index].entry.person
     }
 
+    /// For a folder without labels, the folder's name, if the files are numbered alike, as one person's tend to be.
+    pub fn only_person(&self) -> Option<String> {
+        let folder = self.items.first().map(|_| self.path(0).with_file_name("."))?;
+        let folder = folder.canonicalize().unwrap_or(folder).file_name()?.to_string_lossy().into_owned();
+        let stems =
+            (0..self.len()).map(|index| self.path(index).file_stem().unwrap_or_default().to_string_lossy());
+        let words: HashSet<String> =
+            stems.map(|stem| stem.replace(|it: char| it.is_ascii_digit(), "")).collect();
+        let is_numbered = self.len() > 1 || self.name(0).contains(|it: char| it.is_ascii_digit());
+        (words.len() == 1 && is_numbered).then_some(folder)
+    }
+
     /// Where it lies, or else its name.
     pub fn path(&self, index: usize) -> &Path {
         let entry = &self.items[index].entry;
@@ -166,16 +179,18 @@ impl Images {
         let read = || {
             let points =
                 landmarks.as_ref().map(Result::as_ref).transpose().map_err(|cause| anyhow!("{cause:#}"))?;
-            let from_bytes = |bytes: &[u8]| anyhow::Ok((xxh3_64(bytes), decode(bytes)?));
-            let (checksum, mut image) = match content {
+            let from_bytes =
+                |bytes: &[u8]| anyhow::Ok((xxh3_64(bytes), provenance::photo_of(bytes), decode(bytes)?));
+            let (checksum, photo, mut image) = match content {
                 Content::File(path) => from_bytes(&self.stores[*store].read(path)?)?,
                 Content::Encoded(bytes) => from_bytes(bytes)?,
-                Content::Pixels(image) => (xxh3_64(image.as_bytes()), image.clone()),
+                Content::Pixels(image) => (xxh3_64(image.as_bytes()), None, image.clone()),
             };
+            let cut_by = points.map(|points| xxh3_64_with_seed(bytemuck::bytes_of(points), checksum));
             let origin = Origin {
                 name: name.clone(),
-                checksum,
-                landmarks: points.map(|points| xxh3_64(bytemuck::bytes_of(points))),
+                checksum: photo.unwrap_or(checksum),
+                landmarks: cut_by.or(photo.map(|_| checksum)),
                 size: image.dimensions(),
                 held_out: *held_out,
                 seen: false,

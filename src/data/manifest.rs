@@ -20,7 +20,7 @@ pub struct Listed {
     pub person: String,
     /// In hexadecimal, since not every reader of JSON keeps 64 bits of a number.
     pub checksum: String,
-    /// A checksum of its five points, if it was aligned by any.
+    /// For an aligned image, what tells it from other crops of its photo.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub landmarks: Option<String>,
     pub held_out: bool,

@@ -7,6 +7,7 @@ mod generated;
 mod images;
 mod inspection;
 mod manifest;
+pub(crate) mod provenance;
 mod read;
 mod sampling;
 mod source;
@@ -56,9 +57,9 @@ pub struct Dataset {
 pub struct Origin {
     /// Its path within the source, or its number in a file of many.
     pub name: String,
-    /// Of the bytes that it was decoded from.
+    /// Of the bytes that it was decoded from. A crop that facekiln saved has its photo's.
     pub checksum: u64,
-    /// A checksum of its landmarks, if it was aligned by any.
+    /// For an aligned image, a checksum that tells it from other crops of its photo.
     pub landmarks: Option<u64>,
     /// Its width and height, upright.
     pub size: (u32, u32),
@@ -142,7 +143,9 @@ impl Dataset {
     pub fn crop_size(&self) -> Option<(u32, u32)> {
         let first = self.origins.first().filter(|_| self.layout != Layout::Memory)?.size;
         let shared = self.origins.iter().all(|origin| origin.size == first).then_some(first);
-        self.framing.alignment.map(Template::size).or(shared)
+        let is_aligned_here = self.origins.iter().any(|origin| origin.landmarks.is_some());
+        let template = self.framing.alignment.map(Template::size);
+        if is_aligned_here { template.or(shared) } else { shared.or(template) }
     }
 
     /// The image at `index`, without augmentation.
@@ -159,16 +162,29 @@ impl Dataset {
         people
     }
 
-    /// One list for each different picture, of the images that have its pixels, in the order of their first.
+    /// One list for each different picture, of the images that have its pixels or were aligned from its photo,
+    /// in the order of their first.
     pub fn copies(&self) -> Vec<Vec<usize>> {
         let hashes: Vec<u128> =
             self.pixels.par_chunks(self.framing.stored.elements()).map(xxh3_128).collect();
-        let (mut pictures, mut copies) = (HashMap::new(), Vec::<Vec<usize>>::new());
-        for (index, hash) in hashes.into_iter().enumerate() {
-            let picture = *pictures.entry(hash).or_insert(copies.len());
-            copies.resize(pictures.len(), Vec::new());
-            copies[picture].push(index);
+        // Each image leads to an earlier one of its picture, and the first to itself.
+        let mut earlier: Vec<usize> = (0..hashes.len()).collect();
+        let first_of = |earlier: &[usize], mut index: usize| {
+            while earlier[index] != index {
+                index = earlier[index];
+            }
+            index
+        };
+        let mut firsts = HashMap::new();
+        for (index, (hash, origin)) in hashes.into_iter().zip(&self.origins).enumerate() {
+            for key in [hash].into_iter().chain(origin.landmarks.map(|_| origin.checksum.into())) {
+                let [a, b] = [index, *firsts.entry(key).or_insert(index)].map(|it| first_of(&earlier, it));
+                earlier[a.max(b)] = a.min(b);
+            }
         }
+        let mut copies = vec![Vec::new(); earlier.len()];
+        (0..earlier.len()).for_each(|index| copies[first_of(&earlier, index)].push(index));
+        copies.retain(|same| !same.is_empty());
         copies
     }
 

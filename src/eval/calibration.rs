@@ -66,8 +66,9 @@ impl Strangers {
         let all = 0..embedded.indices.len();
         // Under another name, a person is still known by their images.
         let renamed = all.clone().filter(|&row| trained.knows_image(&embedded.origins[row]));
+        let numbered = trained.by_numbers(model, &self.images, embedded);
         let trained: BTreeSet<String> =
-            renamed.map(|row| person(row).into()).chain(self.trained.clone()).collect();
+            renamed.map(person).chain(numbered).map(String::from).chain(self.trained.clone()).collect();
         let mut pictures = HashSet::new();
         let is_new =
             |&row: &usize| !trained.contains(person(row)) && pictures.insert(embedded.origins[row].checksum);

@@ -31,6 +31,7 @@ pub struct Embedder {
     /// The template whose size its training images had, where nothing says that they were aligned to it.
     likely: Option<Template>,
     template: Template,
+    crop_size: Option<(u32, u32)>,
     width: usize,
 }
 
@@ -91,6 +92,7 @@ impl Embedder {
             framing: model.framing,
             likely,
             template: model.template().unwrap_or(usual),
+            crop_size: model.crop_size,
             width,
         })
     }
@@ -165,7 +167,8 @@ impl Embedder {
     /// Whether the image's size says that it is no crop of the template.
     fn misfits(&self, images: &Images, origin: &Origin, template: Template) -> bool {
         let input = (self.framing.input.width as u32, self.framing.input.height as u32);
-        !images.are_aligned() && origin.size != template.size() && origin.size != input
+        !images.are_aligned()
+            && ![Some(template.size()), Some(input), self.crop_size].contains(&Some(origin.size))
     }
 
     fn check_alignment(&self, images: &Images, origin: &Origin) -> Result<()> {

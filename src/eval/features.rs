@@ -9,9 +9,14 @@ use super::Embedded;
 use crate::data::Images;
 use crate::files::whole_file;
 
+/// Where [`save_npy`] puts the names.
+pub fn paths_beside(npy: &Path) -> PathBuf {
+    npy.with_extension("paths.txt")
+}
+
 /// Writes the rows as one f32 array, and their images' names beside it, a line each. Returns that list's path.
 pub fn save_npy(embedded: &Embedded, path: &Path) -> Result<PathBuf> {
-    let list = path.with_extension("paths.txt");
+    let list = paths_beside(path);
     let lines =
         embedded.origins.iter().map(|origin| origin.name.replace('\n', "\\n").replace('\r', "\\r") + "\n");
     let names: String = lines.collect();

@@ -68,9 +68,11 @@ impl<'a> Identification<'a> {
         let person = |row: usize| images.person(embedded.indices[row]);
         let places = |names: &[&'a str]| -> HashMap<&str, usize> { names.iter().copied().zip(0..).collect() };
         let mut names: Vec<&str> = model.classes.iter().map(String::as_str).collect();
-        let classes = places(&names);
+        let (classes, numbered) = (places(&names), trained.by_numbers(model, images, embedded));
+        let has_class =
+            |name| classes.contains_key(name) && (trained.knows_name(name) || numbered.contains(name));
         let (mut asked, others): (Vec<usize>, Vec<usize>) =
-            (0..embedded.indices.len()).partition(|&row| classes.contains_key(person(row)));
+            (0..embedded.indices.len()).partition(|&row| has_class(person(row)));
 
         let (mut strangers, mut firsts) = (BTreeMap::new(), None);
         if asked.is_empty() {
@@ -176,7 +178,11 @@ impl<'a> Identification<'a> {
                 self.answers.len()
             )),
         };
-        strangers.into_iter().chain(seen).collect()
+        let are_numbers = self.answers.iter().all(|answer| answer.person.parse::<f64>().is_ok());
+        let numbers = (are_numbers && self.overlap.images() == Some(0) && self.top(1) < 0.5).then(|| {
+            "only their numbers say that these are the model's people: if they are others, give them other labels".into()
+        });
+        strangers.into_iter().chain(seen).chain(numbers).collect()
     }
 }
 

@@ -14,7 +14,7 @@ mod verification;
 
 pub use calibration::{Calibration, Strangers};
 pub use embedder::{Embedded, Embedder, Views, cosine, scale_to_unit_length};
-pub use features::{save_feat_tree, save_npy};
+pub use features::{paths_beside, save_feat_tree, save_npy};
 pub use gallery::{Enrolment, Gallery};
 pub use identification::{Answer, Confusion, Identification, Method};
 pub use naming::{Match, class_threshold, nearest_classes};

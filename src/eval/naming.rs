@@ -5,6 +5,7 @@ use ndarray::{ArrayView2, Axis};
 use rayon::prelude::*;
 
 use super::cosine;
+use super::roc::allowed_accepts;
 use crate::files::SavedModel;
 
 /// The faces whose scores are held at once, on each thread.
@@ -38,5 +39,5 @@ pub fn class_threshold(model: &SavedModel, strangers: ArrayView2<f32>, far: f64)
     let mut reached: Vec<f32> =
         nearest_classes(model, strangers).ok()?.iter().map(|it| it.similarity).collect();
     reached.sort_by(|a, b| b.total_cmp(a));
-    reached.get((far * reached.len() as f64) as usize).map(|first_refused| first_refused.next_up())
+    reached.get(allowed_accepts(far, reached.len())).map(|first_refused| first_refused.next_up())
 }

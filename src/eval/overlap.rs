@@ -4,8 +4,10 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use ndarray::Axis;
 
-use crate::data::{Listed, Manifest, Origin};
+use super::{Embedded, nearest_classes};
+use crate::data::{Images, Listed, Manifest, Origin};
 use crate::files::SavedModel;
 use crate::train::RunFolder;
 
@@ -61,7 +63,7 @@ impl Trained {
 
     /// From the model's classes alone.
     pub fn by_names(model: &SavedModel) -> Self {
-        // An import numbers its classes for lack of names, and those numbers stand for nobody.
+        // An import numbers its classes for lack of names, and such a number alone stands for nobody.
         let are_numbers = model.classes.iter().enumerate().all(|(row, name)| *name == row.to_string());
         Self { names: model.classes.iter().filter(|_| !are_numbers).cloned().collect(), ..Self::default() }
     }
@@ -79,6 +81,24 @@ impl Trained {
 
     pub fn knows_name(&self, person: &str) -> bool {
         self.names.contains(person)
+    }
+
+    /// The people of a test who only share a number with a class, if the classifier bears that out by giving most
+    /// of their images their own number.
+    pub fn by_numbers<'a>(
+        &self,
+        model: &SavedModel,
+        images: &'a Images,
+        embedded: &Embedded,
+    ) -> HashSet<&'a str> {
+        let person = |row: usize| images.person(embedded.indices[row]);
+        let numbers: HashSet<&str> =
+            model.classes.iter().map(String::as_str).filter(|it| !self.knows_name(it)).collect();
+        let rows: Vec<usize> =
+            (0..embedded.indices.len()).filter(|&row| numbers.contains(person(row))).collect();
+        let named = nearest_classes(model, embedded.rows.select(Axis(0), &rows).view()).unwrap_or_default();
+        let right = rows.iter().zip(named).filter(|(row, found)| person(**row) == found.name).count();
+        rows.iter().filter(|_| 2 * right > rows.len()).map(|&row| person(row)).collect()
     }
 
     /// Whether it was in a run's set, on either side of the split.

@@ -1,17 +1,17 @@
 //! A folder of aligned faces.
 
-use std::io::Cursor;
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::Result;
 use image::codecs::jpeg::JpegEncoder;
+use image::codecs::png::PngEncoder;
 use image::codecs::pnm::{PnmEncoder, PnmSubtype, SampleEncoding};
-use image::{DynamicImage, ImageFormat};
+use image::{DynamicImage, ImageEncoder, ImageFormat};
 use rayon::prelude::*;
 
 use super::whole_file;
-use crate::data::{Images, Progress, Template, Unreadable};
+use crate::data::{Images, Progress, Template, Unreadable, provenance};
 
 const JPEG_QUALITY: u8 = 95;
 
@@ -19,7 +19,8 @@ const JPEG_QUALITY: u8 = 95;
 /// fails if that is most of them.
 ///
 /// A crop keeps its image's name and format, so that lists and pairs still hold. It is a PNG if `all_png` is set,
-/// or if the name's ending stands for no format that can hold it.
+/// or if its name does not end as a JPEG's or a PGM's does. Each is marked as its photo's, so that a model
+/// which was trained on the one is not taken to be new to the other.
 pub fn save_crops(
     images: &Images,
     template: Template,
@@ -31,15 +32,15 @@ pub fn save_crops(
         let done = AtomicUsize::new(0);
         let save = |index| {
             progress(done.fetch_add(1, Ordering::Relaxed) + 1, images.len());
-            let crop = match images.picture(index, Some(template)) {
-                Ok((crop, _)) => crop,
+            let (crop, origin) = match images.picture(index, Some(template)) {
+                Ok(aligned) => aligned,
                 Err(unreadable) => return Ok(Some(unreadable)),
             };
             let own = ImageFormat::from_path(images.name(index)).ok();
             let own =
-                own.filter(|&format| !all_png && format.writing_enabled() && format != ImageFormat::Gif);
+                own.filter(|&format| !all_png && matches!(format, ImageFormat::Jpeg | ImageFormat::Pnm));
             let place = images.place(index, own.is_none().then_some("png"));
-            draft.write(&place, &encode(&crop, own.unwrap_or(ImageFormat::Png))?).map(|()| None)
+            draft.write(&place, &encode(&crop, own, origin.checksum)?).map(|()| None)
         };
         let left_out: Vec<Option<Unreadable>> =
             (0..images.len()).into_par_iter().map(save).collect::<Result<_>>()?;
@@ -50,16 +51,23 @@ pub fn save_crops(
     })
 }
 
-fn encode(crop: &DynamicImage, format: ImageFormat) -> Result<Vec<u8>> {
+fn encode(crop: &DynamicImage, format: Option<ImageFormat>, photo: u64) -> Result<Vec<u8>> {
+    fn marked(crop: &DynamicImage, photo: u64, mut encoder: impl ImageEncoder) -> Result<()> {
+        encoder.set_exif_metadata(provenance::exif(photo))?;
+        Ok(crop.write_with_encoder(encoder)?)
+    }
     let mut bytes = Vec::new();
     match format {
-        ImageFormat::Jpeg => crop.write_with_encoder(JpegEncoder::new_with_quality(&mut bytes, JPEG_QUALITY)),
-        // Left to itself this encoder writes PAM, which few programs read.
-        ImageFormat::Pnm => {
-            let kind = if crop.color().has_color() { PnmSubtype::Pixmap } else { PnmSubtype::Graymap };
-            crop.write_with_encoder(PnmEncoder::new(&mut bytes).with_subtype(kind(SampleEncoding::Binary)))
+        Some(ImageFormat::Jpeg) => {
+            marked(crop, photo, JpegEncoder::new_with_quality(&mut bytes, JPEG_QUALITY))?
         }
-        format => crop.write_to(Cursor::new(&mut bytes), format),
-    }?;
+        Some(ImageFormat::Pnm) => {
+            // Left to itself this encoder writes PAM, which few programs read.
+            let kind = if crop.color().has_color() { PnmSubtype::Pixmap } else { PnmSubtype::Graymap };
+            crop.write_with_encoder(PnmEncoder::new(&mut bytes).with_subtype(kind(SampleEncoding::Binary)))?;
+            bytes.splice(2..2, format!("\n# {}", provenance::mark(photo)).into_bytes());
+        }
+        _ => marked(crop, photo, PngEncoder::new(&mut bytes))?,
+    }
     Ok(bytes)
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 
 use super::{Checkpoint, Flags};
 use crate::backend::NamedTensors;
-use crate::data::Template;
+use crate::data::{Dataset, Origin, Template};
 use crate::files::tensor_file::{self, CHECKPOINT_KEY};
 use crate::files::{BATCH_COUNTER, Description};
 use crate::models::{Architecture, Model};
@@ -58,6 +58,19 @@ impl Pretrained {
             classes: description.map(|it| it.classes),
             tensors: tensor_file::tensors(bytes, |name| name.ends_with(BATCH_COUNTER))?,
         })
+    }
+
+    /// Why `data` may not lie in its images as the faces that it was trained on did.
+    pub fn doubt(&self, data: &Dataset) -> Option<String> {
+        let template = self.template.filter(|_| data.framing.alignment.is_none())?;
+        let fitting = [template.size(), (data.framing.input.width as u32, data.framing.input.height as u32)];
+        let Origin { name, size: (width, height), .. } =
+            data.origins.iter().find(|it| !fitting.contains(&it.size))?;
+        Some(format!(
+            "{:?} was trained on faces aligned to {template}, and {name:?} is {width}×{height}: unaligned photos need \
+             --landmarks",
+            self.path
+        ))
     }
 
     /// Gives its model, levels, input and preparation of images to flags that leave them open.

@@ -104,3 +104,56 @@ fn a_run_is_tied_to_its_landmarks() {
     workspace.train("photos --out run --resume").assert_ends(1, &["p0/0.png", "other landmarks"]);
     workspace.train("photos/p0 --out other --config run/config.toml").assert_ends(2, &["give --landmarks"]);
 }
+
+#[test]
+fn copies_of_a_photo_stay_on_one_side_though_their_points_differ() {
+    let workspace = with_photos();
+    let mut points = workspace.read("points.txt");
+    for number in 0..6 {
+        let name = format!("p{}/{number}", number % 2);
+        workspace.write(&format!("photos/{name}-copy.png"), workspace.read(&format!("photos/{name}.png")));
+        points.extend(format!("{name}-copy.png {}\n", numbers(number + 1, " ")).bytes());
+    }
+    workspace.write("points.txt", points);
+    workspace.run("align photos --landmarks points.txt --out crops --json").json();
+    for data in ["photos --landmarks points.txt", "crops"] {
+        assert_eq!(workspace.run(&format!("inspect {data} --json")).json()["duplicates"], 6);
+    }
+    assert_eq!(
+        workspace.train("photos --landmarks points.txt --out run --steps 0").json()["holdout_images"],
+        4
+    );
+}
+
+#[test]
+fn a_crop_of_a_photo_that_was_trained_on_is_known_as_that() {
+    let workspace = with_photos();
+    save(&workspace, "photos/p0/6.jpg", &photo(6));
+    workspace.write("photos/p1/7.ppm", [b"P6 250 250 255\n", photo(7).as_bytes()].concat());
+    let more = ["p0/6.jpg", "p1/7.ppm"].map(|name| format!("{name} {}\n", numbers(0, " ")));
+    workspace.write("points.txt", [workspace.read("points.txt"), more.concat().into()].concat());
+    untrained(&workspace, "run", "photos --landmarks points.txt --holdout 0");
+    workspace.run("align photos --landmarks points.txt --out crops --json").json();
+    let scored = workspace.run("eval run/model.safetensors crops --device cpu --json").json();
+    assert_eq!((&scored["images"], &scored["overlap"]["images"]), (&8.into(), &8.into()));
+    let tune = |line: &str| workspace.train(&format!("{line} --init run/model.safetensors --steps 0"));
+    assert_eq!(tune("crops --out tuned").json()["holdout_images"], 0);
+    tune("photos --out unaligned").assert_ends(0, &["aligned to arcface", "250×250", "--landmarks"]);
+}
+
+#[test]
+fn a_table_of_points_can_be_the_list_too() {
+    let workspace = with_photos();
+    let aligned = workspace.run("align points.txt --root photos --landmarks points.txt --out crops --json");
+    assert_eq!(aligned.json()["images"], 6);
+    let lst = |line: fn(usize) -> String| (0..6).map(line).collect::<String>();
+    workspace.write(
+        "photos/insightface.lst",
+        lst(|it| format!("0\tp{0}/{it}.png\t{0}\t{1}\n", it % 2, numbers(0, "\t"))),
+    );
+    workspace.write("photos/im2rec.lst", lst(|it| format!("{it}\t{0}.000000\tp{0}/{it}.png\n", it % 2)));
+    for line in ["photos/insightface.lst --landmarks photos/insightface.lst", "photos/im2rec.lst"] {
+        let found = workspace.run(&format!("inspect {line} --json")).json();
+        assert_eq!((&found["images"], &found["classes"]), (&6.into(), &2.into()));
+    }
+}

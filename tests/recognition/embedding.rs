@@ -43,6 +43,7 @@ fn every_readable_image_gets_a_unit_row_in_the_byte_order_of_the_paths() {
     assert!((length - 1.0).abs() > 0.01 && &raw.row(3) / length == unit.row(3));
     embed(&workspace, "faces --out tree --feat").json();
     assert_eq!(workspace.read("tree/p0/1.feat"), bytemuck::cast_slice::<f32, u8>(&raw.row(3).to_vec()));
+    embed(&workspace, "new/f.paths.txt --root faces --out new/f.npy").assert_ends(2, &["would replace"]);
     embed(&workspace, "faces --out run/model.safetensors").assert_ends(2, &[".npy"]);
 }
 

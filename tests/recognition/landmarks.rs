@@ -122,3 +122,24 @@ fn a_table_that_cannot_be_meant_is_refused_with_the_cause() {
     }
     assert!(format!("{:#}", moves(&workspace, "nowhere").unwrap_err()).contains("nowhere"));
 }
+
+#[test]
+fn a_line_never_goes_to_another_file_that_only_ends_alike() {
+    let (workspace, points) = (with_photos(), numbers(0, " "));
+    save(&workspace, "others/ann/1.png", &photo(5));
+    workspace.write("copy/ann/1.png", workspace.read("photos/ann/1.png"));
+    let has_points = |images: &str, path: &str| {
+        workspace.write("tables/points.txt", format!("{path} {points}"));
+        let images = Images::unlabelled(&workspace.path(images), None).unwrap();
+        images.with_landmarks(&workspace.path("tables/points.txt")).is_ok()
+    };
+    let whole = |name| workspace.path(name).display().to_string();
+    for images in ["photos", "photos/ann", "photos/ann/1.png"] {
+        for path in ["cy/1.png", "others/ann/1.png", &whole("others/ann/1.png")] {
+            assert!(!has_points(images, path), "{path} went to {images}");
+        }
+        for path in ["ann/1.png", "D:\\theirs\\ann\\1.png", &whole("copy/ann/1.png")] {
+            assert!(has_points(images, path), "{path} did not go to {images}");
+        }
+    }
+}

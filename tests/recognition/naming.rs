@@ -78,6 +78,11 @@ fn another_models_gallery_and_other_files_are_refused_and_kept() {
     }
     run(&workspace, "identify", "faces --gallery gone").assert_ends(1, &["gone"]);
     run(&workspace, "enroll", "faces/p0/0.pgm --gallery new").assert_ends(1, &["--name"]);
+    for (name, person) in [("ann", 0), ("bob", 1)] {
+        workspace.write(&format!("two/{name}.pgm"), workspace.read(&format!("faces/p{person}/0.pgm")));
+    }
+    run(&workspace, "enroll", "two --gallery new").assert_ends(1, &["two", "a subfolder", "--name"]);
+    run(&workspace, "enroll", "faces/p1/. --gallery new").assert_ends(0, &["enrolled as \"p1\""]);
     run(&workspace, "enroll", "--gallery g").assert_ends(2, &["--list"]);
 }
 
@@ -116,4 +121,22 @@ fn identify_names_the_readable_faces_and_fails_for_the_rest() {
         finished.stdout
     );
     assert!(finished.stdout.contains("[2Jp1") && !finished.stdout.contains('\u{1b}'));
+}
+
+#[test]
+fn a_number_is_a_models_person_only_if_its_classifier_bears_that_out() {
+    let workspace = Workspace::with_faces(&[6; 12]);
+    for (list, first) in [("own.txt", 0), ("others.txt", 6)] {
+        let line = |image: usize| format!("faces/p{}/{}.pgm {}\n", first + image / 6, image % 6, image / 6);
+        workspace.write(list, (0..36).map(line).collect::<String>());
+    }
+    let recipe = "--steps 60 --batch-size 12 --augment none --loss softmax --optimizer adam --lr 1e-3";
+    workspace.train(&format!("own.txt --out run --holdout 0 --model resnet18 {recipe}")).json();
+    run(&workspace, "eval", "others.txt").assert_ends(0, &["only their numbers"]);
+
+    fs::remove_file(workspace.path("run/images.jsonl")).unwrap();
+    assert_eq!(run(&workspace, "eval", "own.txt").json()["method"], "classifier");
+    assert_eq!(run(&workspace, "eval", "others.txt").json()["method"], "first-images");
+    run(&workspace, "calibrate", "own.txt").assert_ends(1, &["trained on 6 of its people"]);
+    run(&workspace, "calibrate", "others.txt").assert_ends(0, &["36 images are too few"]);
 }

@@ -7,8 +7,8 @@ use std::path::{self, Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::store::Store;
-use super::text::{Row, SAMPLE_ROWS, SEPARATORS, rows};
-use super::{Content, Entry, Layout, Listing, is_held_out, name_below};
+use super::text::{Row, SAMPLE_ROWS, best_separator, cut};
+use super::{Content, Entry, Labels, Layout, Listing, is_held_out, name_below};
 use crate::data::Unreadable;
 use crate::data::decode::has_image_ending;
 
@@ -113,24 +113,15 @@ pub fn read_unlabelled(list: &Path, text: &str, root: Root) -> Option<Listing> {
     Some(listing)
 }
 
-pub fn read(list: &Path, text: &str, root: Root) -> Result<Listing> {
-    let cut = |separator: Option<u8>| -> Box<dyn Iterator<Item = Result<Row>>> {
-        let is_comment = |row: &Row| row.cell(0).starts_with('#') && root.find(row.cell(0)).is_err();
-        let rows: Box<dyn Iterator<Item = Result<Row>>> = match separator {
-            Some(separator) => Box::new(rows(text, separator)),
-            None => Box::new(text.lines().zip(1..).filter_map(spaced_row).map(Ok)),
-        };
-        Box::new(rows.filter(move |row| !row.as_ref().is_ok_and(is_comment)))
-    };
-    let sample = |separator| cut(separator).take(SAMPLE_ROWS).map_while(Result::ok);
-    let evidence = |&separator: &Option<u8>| -> usize {
-        let labelled = sample(separator).filter(|row| row.filled().count() > 1);
-        labelled.filter_map(|row| root.path_column(&row)).map(|(evidence, _)| evidence).sum()
-    };
-    // Of equals the last wins, and spaces only do where nothing else explains as many lines.
-    let separator = [None].into_iter().chain(SEPARATORS.map(Some)).max_by_key(evidence).flatten();
+pub fn read(list: &Path, text: &str, root: Root, labels: Labels) -> Result<Listing> {
+    let is_comment = |row: &Row| row.cell(0).starts_with('#') && root.find(row.cell(0)).is_err();
+    let cut = |separator| cut(text, separator, spaced_row).filter(|row| !row.as_ref().is_ok_and(is_comment));
+    let separator = best_separator(cut, |row, _| {
+        let labelled = (row.filled().count() > 1).then(|| root.path_column(row)).flatten();
+        labelled.map_or(0, |(evidence, _)| evidence)
+    });
     let top: Vec<Row> = cut(separator).take(SAMPLE_ROWS).collect::<Result<_>>()?;
-    let columns = Columns::find(&top, root)?;
+    let columns = Columns::find(&top, root, labels, list.extension().is_some_and(|ending| ending == "lst"))?;
 
     let mut listing = Listing::new(Layout::List);
     for row in cut(separator) {
@@ -159,7 +150,8 @@ pub fn read(list: &Path, text: &str, root: Root) -> Result<Listing> {
 }
 
 impl Columns {
-    fn find(top: &[Row], root: Root) -> Result<Self> {
+    /// `is_lst` allows the layouts of InsightFace and `im2rec`, which have more columns and no header.
+    fn find(top: &[Row], root: Root, labels: Labels, is_lst: bool) -> Result<Self> {
         let paths = top.iter().enumerate().filter_map(|(index, row)| Some((index, root.path_column(row)?)));
         let paths: Vec<(usize, (usize, usize))> = paths.collect();
         // A title may end like an image too, but has no label beside it.
@@ -184,10 +176,21 @@ impl Columns {
             }
         };
         let side = others.iter().copied().find(names_sides);
+        let is_unnamed =
+            others.len() > 1 + usize::from(side.is_some()) && header.and_then(names_labels).is_none();
+        let is_whole =
+            |column| images().all(|row| row.cell(column).parse::<f64>().is_ok_and(|it| it.fract() == 0.0));
+        let assumed = match (labels, is_lst, path) {
+            _ if !is_unnamed => None,
+            (Labels::Optional, ..) => Some(path),
+            (_, true, 1) => Some(2).filter(|&label| is_whole(label)),
+            (_, true, 2) => Some(1).filter(|&label| is_whole(label)),
+            _ => None,
+        };
         let label = match others.iter().filter(|&&column| Some(column) != side).collect::<Vec<_>>()[..] {
             [] => bail!("line {} has a path but no label beside it", top[first].line),
             [&only] => only,
-            [_, &second, ..] => header.and_then(names_labels).with_context(|| {
+            [_, &second, ..] => assumed.or(header.and_then(names_labels)).with_context(|| {
                 let line = images().find(|row| !row.cell(second).is_empty()).map_or(0, |row| row.line);
                 format!(
                     "line {line} has more than a path and a label: add a header that calls one column \"label\", \
@@ -204,6 +207,7 @@ impl Columns {
         let first_line = above.iter().find(is_image_row).unwrap_or(&top[first]).line;
         let header = header.filter(|header| header.line < first_line).cloned();
         let width = match &header {
+            _ if assumed.is_some() => usize::MAX,
             Some(header) if names_labels(header).is_some() => header.width().max(path + 1),
             _ => path.max(label).max(side.unwrap_or(0)) + 1,
         };
@@ -233,15 +237,14 @@ impl Columns {
 }
 
 /// Cuts a line at its spaces, except those inside a path or a name.
-fn spaced_row((text, line): (&str, usize)) -> Option<Row> {
+fn spaced_row(text: &str, line: usize) -> Row {
     let text = text.trim();
     let words: Vec<&str> = text.split_whitespace().collect();
     let is_path_end = |word: &str| has_image_ending(word.trim_matches('"'));
     let plain = Row { line, record: words.iter().collect() };
     let path_words = match words.iter().position(|word| is_path_end(word)) {
-        _ if text.is_empty() => return None,
         None if !text.contains(['/', '\\']) && plain.label_column(0..words.len()).is_some() => {
-            return Some(plain);
+            return plain;
         }
         Some(last) if last + 1 < words.len() => last + 1,
         // The label comes first.
@@ -262,5 +265,5 @@ fn spaced_row((text, line): (&str, usize)) -> Option<Row> {
         || (!is_path_end(path.trim_end()) && is_path_end(rest))
         || !rest.split_whitespace().any(|word| is_own_cell(word) || is_path_end(word));
     let cells = if is_one_cell { vec![rest] } else { rest.split_whitespace().collect() };
-    Some(Row { line, record: [path].into_iter().chain(cells).collect() })
+    Row { line, record: [path].into_iter().chain(cells).collect() }
 }

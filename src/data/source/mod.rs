@@ -151,7 +151,9 @@ fn read_table(store: &Store, path: &Path, root: Root, labels: Labels) -> Result<
     } else {
         let text = text::text(&bytes)?;
         let unlabelled = || (labels == Labels::Optional).then(|| list::read_unlabelled(path, &text, root))?;
-        mnist::read_csv(path, &text)?.or_else(unlabelled).map_or_else(|| list::read(path, &text, root), Ok)?
+        mnist::read_csv(path, &text)?
+            .or_else(unlabelled)
+            .map_or_else(|| list::read(path, &text, root, labels), Ok)?
     };
     listing.tables.push(path.into());
     Ok(listing)

@@ -110,3 +110,28 @@ pub fn rows(text: &str, separator: u8) -> impl Iterator<Item = Result<Row>> {
     };
     reader.into_records().map(row).filter(|row| !row.as_ref().is_ok_and(|row| row.width() == 0))
 }
+
+/// The same by a separator, or for `None` by `at_spaces`, which gets each line and its number.
+pub fn cut<'a>(
+    text: &'a str,
+    separator: Option<u8>,
+    at_spaces: fn(&str, usize) -> Row,
+) -> Box<dyn Iterator<Item = Result<Row>> + 'a> {
+    let lines = text.lines().zip(1..).filter(|(text, _)| !text.trim().is_empty());
+    match separator {
+        Some(separator) => Box::new(rows(text, separator)),
+        None => Box::new(lines.map(move |(text, line)| Ok(at_spaces(text, line)))),
+    }
+}
+
+/// The separator whose first rows have the most `evidence` of being right. Spaces, which are `None`, win only where
+/// nothing else explains as much.
+pub fn best_separator<I: Iterator<Item = Result<Row>>>(
+    cut: impl Fn(Option<u8>) -> I,
+    evidence: impl Fn(&Row, Option<u8>) -> usize,
+) -> Option<u8> {
+    let total = |&separator: &Option<u8>| -> usize {
+        cut(separator).take(SAMPLE_ROWS).map_while(Result::ok).map(|row| evidence(&row, separator)).sum()
+    };
+    [None].into_iter().chain(SEPARATORS.map(Some)).max_by_key(total).flatten()
+}
