@@ -82,7 +82,8 @@ def run(command: list[str], case: Case) -> tuple[str, int]:
 
 
 def engine(program: str, case: Case, *flags: str) -> Result:
-    printed, memory = run([program, "profile", "--json", *flags], case)
+    optimizer = [] if case.inference else ["--optimizer", "improved-adam"]
+    printed, memory = run([program, "profile", "--json", *optimizer, *flags], case)
     return Result(json.loads(printed)[0]["images_per_second"], memory, memory)
 
 

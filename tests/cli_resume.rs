@@ -18,7 +18,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 /// Three steps make an epoch. SGD has the smallest checkpoints.
 const RUN: &str = "train faces --device cpu --json --model lmrn --input 16x16x1 --batch-size 8 --augment noise,mirror \
-                   --optimizer sgd --schedule cosine";
+                   --optimizer sgd --schedule cosine --dropout 0.5";
 const RESUME: &str = "train --device cpu --json --out run --resume";
 const LATEST: &str = "run/checkpoint.safetensors";
 const PREVIOUS: &str = "run/checkpoint-previous.safetensors";

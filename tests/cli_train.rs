@@ -2,7 +2,7 @@
 
 mod common;
 
-use common::{Finished, QUICK, Workspace};
+use common::{Finished, PAPER, QUICK, Workspace};
 use facekiln::models::{Architecture, Model};
 use facekiln::tape::Shape;
 use safetensors::{Dtype, SafeTensors};
@@ -18,8 +18,15 @@ fn floats(model: &[u8], name: &str) -> Vec<f32> {
 
 #[test]
 fn the_defaults_learn_the_generated_faces() {
+    let result = Workspace::new().train("--out run --min-steps 140").json();
+    assert_eq!(result["steps"], 140);
+    assert!(number(&result["accuracy"]) >= 0.9, "{result}");
+}
+
+#[test]
+fn the_papers_recipe_learns_them_and_its_metrics_add_up() {
     let workspace = Workspace::new();
-    let finished = workspace.train("--out run --epochs 4");
+    let finished = workspace.train(&format!("--out run --epochs 4 {PAPER} --augment noise"));
     finished.assert_ends(0, &["device: cpu, precision: f32", "epoch 4/4", "images/s", "left"]);
     let result = finished.json();
     for (key, expected) in [("classes", 16), ("train_images", 112), ("holdout_images", 16), ("steps", 72)] {
@@ -93,7 +100,7 @@ fn zero_steps_save_the_starting_weights_with_their_metadata() {
 #[test]
 fn each_batch_norm_counts_the_steps_and_an_epoch_may_end_early() {
     let workspace = Workspace::with_faces(&[3, 3]);
-    let result = workspace.train("faces --out run --steps 4 --batch-size 4").json();
+    let result = workspace.train("faces --out run --steps 4 --batch-size 4 --augment noise").json();
     let last_step = &workspace.metrics("run", "step")[3];
     assert_eq!(last_step["epoch"], 2);
     assert_eq!(number(&last_step["loss"]) as f32, number(&result["loss"]) as f32);
@@ -116,7 +123,7 @@ fn the_triplet_loss_leaves_the_class_means_in_the_classifier() {
     let length = |row: &[f32]| row.iter().map(|value| value * value).sum::<f32>().sqrt();
     for (run, flag) in [("unit", ""), ("raw", "--raw-features")] {
         let result = workspace
-            .train(&format!("faces --out {run} --loss triplet --epochs 4 --holdout 2 {flag}"))
+            .train(&format!("faces --out {run} --loss triplet --optimizer improved-adam --augment noise --epochs 4 --holdout 2 {flag}"))
             .json();
         assert!(number(&result["accuracy"]) >= 0.75, "{result}");
         assert_eq!(workspace.metrics(run, "step")[0]["softmax"], Value::Null);
@@ -151,8 +158,8 @@ fn every_loss_optimizer_and_schedule_runs_on_colour_input() {
     let workspace = Workspace::with_faces(&[3, 3]);
     for (run, (flags, rates)) in [
         ("--loss softmax --optimizer sgd --schedule step", [1e-2, 1e-3]),
-        ("--loss center --optimizer adam --schedule constant", [1e-3, 1e-3]),
-        ("--loss joint --rate-memory per-weight --lr 1e-5", [1e-5, 5e-6]),
+        ("--loss center --optimizer adam --schedule constant", [4e-4, 4e-4]),
+        ("--loss joint --optimizer improved-adam --rate-memory per-weight --lr 1e-5", [1e-5, 5e-6]),
     ]
     .into_iter()
     .enumerate()
@@ -179,7 +186,7 @@ fn a_run_finishes_with_both_outputs_closed() {
 fn a_setting_without_effect_is_noted_and_dropped() {
     let workspace = Workspace::with_faces(&[2, 2]);
     workspace.write("gpu.toml", "kernels = 'wgmma'");
-    let plain = "faces --model lightcnn29 --steps 1";
+    let plain = "faces --model lightcnn29 --loss softmax --steps 1";
     let idle = "--levels 1 --momentum 0.5 --noise-sigma 0.05 --margin 1 --center-weight 2 --raw-features";
     assert!(!workspace.train(&format!("{plain} --out plain")).stderr.contains("ignoring"));
     let finished = workspace.train(&format!("{plain} --out idle {idle} --config gpu.toml"));

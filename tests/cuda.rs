@@ -5,7 +5,7 @@ mod common;
 use std::collections::BTreeSet;
 use std::process::Command;
 
-use common::{Finished, Workspace, simulate};
+use common::{Finished, PAPER, Workspace, simulate};
 use serde_json::Value;
 
 /// The binary on a simulated card, with the counts of its launches going to `counts.jsonl`.
@@ -74,7 +74,7 @@ tests! {
     fn training_follows_the_cpu_on_tensor_cores_and_repeats_exactly() {
         for (model, input) in [("resnet18-new", "64x64x1"), ("lmrn", "32x32x1")] {
             let workspace = Workspace::with_faces(&[4, 4, 4]);
-            let train = format!("train faces --model {model} --input {input} --batch-size 6 --steps 3 --json");
+            let train = format!("train faces --model {model} --input {input} --batch-size 6 --steps 3 --json {PAPER} --augment noise");
             for out in ["first", "second"] {
                 let result = run(&workspace, 90, &format!("{train} --out {out} --kernels sparse")).json();
                 assert_eq!(result["precision"], "bf16");
@@ -113,7 +113,7 @@ tests! {
 
     fn a_diverging_run_stops_and_names_the_step() {
         let workspace = Workspace::with_faces(&[4, 4]);
-        let train = "train faces --model lmrn --input 16x16x1 --batch-size 4 --steps 6 --lr 1000 --kernels mma --out run";
+        let train = "train faces --model lmrn --input 16x16x1 --batch-size 4 --steps 6 --optimizer improved-adam --lr 1000 --kernels mma --out run";
         run(&workspace, 90, train).assert_ends(1, &["not finite at step"]);
         assert!(!workspace.path("run/model.safetensors").exists());
     }

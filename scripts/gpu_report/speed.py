@@ -53,7 +53,8 @@ def plain_setups(part: Part) -> list[str]:
 
 def profile(part: Part, job: Job, setup: str, *flags: object) -> Row | None:
     name = f"{setup}-{job}"
-    command = part.facekiln("profile", "--batch-size", job.batch_size, *job.flags(part), *flags)
+    optimizer = [] if job.inference else ["--optimizer", "improved-adam"]
+    command = part.facekiln("profile", "--batch-size", job.batch_size, *job.flags(part), *optimizer, *flags)
     finished = part.run(name, command, FACEKILN_SECONDS)
     row = finished.verdict() | {"setup": setup}
     if finished.code == 0:

@@ -17,11 +17,12 @@ const LMRN_PAPER: &str =
 
 const ORIGINAL: &str = "--model resnet18 --input 64x64x1 --loss softmax --optimizer adam --lr 1e-3 \
     --schedule constant --weight-decay 0 --batch-size 20 --augment none --dropout 0";
+const JOINT: &str = "--loss joint --center-weight 8 --triplet-weight 6";
 const CHANGES: [(&str, &str); 5] = [
     ("3×3 first convolution", "--model resnet18-new"),
     ("noise", "--augment noise"),
     ("dropout", "--dropout 0.5"),
-    ("joint loss", "--loss joint"),
+    ("joint loss", JOINT),
     ("improved Adam", "--optimizer improved-adam"),
 ];
 const BATCHES: [u32; 3] = [10, 20, 40];
@@ -101,17 +102,17 @@ fn overfitting() -> Table {
         arms: vec![Arm::new(plain, ""), Arm::new(with, "--augment noise --dropout 0.5")],
         claims: vec![
             own_claim("The plain network's held-out loss rises as it trains", PLOT_ONLY, Rise, plain, Higher),
-            claim("Noise and dropout curb that rise", PLOT_ONLY, Rise, pair, Lower),
+            claim("With noise and dropout it rises less, or falls more", PLOT_ONLY, Rise, pair, Lower),
             claim("They bring the held-out loss nearer the training loss", PLOT_ONLY, Gap, pair, Lower),
             claim("They raise the accuracy", "no figure", Accuracy, pair, Higher),
         ],
         columns: &[Accuracy, Softmax, HoldoutLoss, Gap, Rise],
-        charts: &[&[Softmax, HoldoutLoss], &[Accuracy]],
+        charts: &[&[HoldoutLoss, Softmax], &[Accuracy]],
     }
 }
 
 fn losses() -> Table {
-    let arm = |loss| Arm { build: Build::Plane, ..Arm::new(loss, format!("--loss {loss}")) };
+    let arm = |(name, flags)| Arm { build: Build::Plane, ..Arm::new(name, flags) };
     let plotted = |text, measure, pair, expect| claim(text, PLOT_ONLY, measure, pair, expect);
     Table {
         title: "Embeddings in the plane, under four losses",
@@ -122,7 +123,9 @@ fn losses() -> Table {
         shared: format!("{ORIGINAL} --input 32x32x1 --raw-features true"),
         epochs: Some(100),
         held_out: 1.0 / 7.0,
-        arms: ["softmax", "center", "triplet", "joint"].map(arm).into(),
+        arms: [("softmax", ""), ("center", "--loss center"), ("triplet", "--loss triplet"), ("joint", JOINT)]
+            .map(arm)
+            .into(),
         claims: vec![
             plotted("Center loss makes classes tighter than softmax", Spread, ["center", "softmax"], Lower),
             plotted(
@@ -314,7 +317,13 @@ fn levels() -> Table {
             claim("m = 3 beats m = 2", "no figure", Accuracy, [three, two], Higher),
             claim("m = 4 does much the same as m = 3", "no figure", Accuracy, [four, three], Within(POINT)),
             claim("L-MRN adds no parameters", "0", Parameters, [three, one], Within(0.0)),
-            own_claim("L-MRN's accuracy on MS-Celeb-1M", "99.25%", Accuracy, three, Untestable),
+            own_claim(
+                "L-MRN reaches 99.25% on MS-Celeb-1M (ours is on this set)",
+                "99.25%",
+                Accuracy,
+                three,
+                Untestable,
+            ),
         ],
         columns: &[Accuracy, MeanAccuracy, HoldoutLoss, Parameters],
         charts: &[&[Accuracy], &[Softmax]],
@@ -325,6 +334,7 @@ fn levels() -> Table {
 mod tests {
     use super::super::table::{merge, settings};
     use super::*;
+    use crate::tape::Loss as Terms;
 
     #[test]
     fn claims_name_arms_and_arms_pin_what_has_a_default_by_model() {
@@ -334,7 +344,9 @@ mod tests {
                 assert_eq!(arms.iter().filter(|arm| arm.name == *name).count(), 1, "{name}");
             }
             for line in arms.iter().map(|arm| merge(&[&shared, &arm.flags])) {
-                settings(&line).unwrap();
+                let loss = settings(&line).unwrap().recipe.loss;
+                let papers = [Terms::SOFTMAX, Terms::CENTER, Terms::TRIPLET, Terms::JOINT];
+                assert!(papers.contains(&Terms { raw_features: false, ..loss }), "{line}");
                 for flag in
                     ["input", "loss", "optimizer", "lr", "schedule", "augment", "dropout", "weight-decay"]
                 {

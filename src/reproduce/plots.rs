@@ -33,11 +33,11 @@ pub fn differences(findings: &Findings) -> Vec<Named> {
     measures.into_iter().map(chart).collect()
 }
 
-/// "a − b", with what follows a comma in both said once.
+/// "a minus b", with what follows a comma in both said once.
 pub fn contrast(arm: &str, baseline: &str) -> String {
     match [arm, baseline].map(|name| name.split_once(", ")) {
-        [Some((own, rest)), Some((_, same))] if rest == same => format!("{own} − {baseline}"),
-        _ => format!("{arm} − {baseline}"),
+        [Some((own, rest)), Some((_, same))] if rest == same => format!("{own} minus {baseline}"),
+        _ => format!("{arm} minus {baseline}"),
     }
 }
 
@@ -62,7 +62,7 @@ pub fn curves(study: &Study, findings: &Findings) -> Vec<Named> {
                 for (index, &measure) in measures.iter().enumerate() {
                     let spans = by_epoch(arm, measure, scale);
                     let means = spans.iter().map(|&[epoch, _, mean, _]| (epoch, mean));
-                    chart = match index + 1 == measures.len() {
+                    chart = match index == 0 {
                         true => chart
                             .band(name, spans.iter().map(|&[x, low, _, high]| (x, low, high)))
                             .line(name, means),

@@ -27,7 +27,7 @@ pub struct Table {
     pub claims: Vec<Claim>,
     /// What is listed for each arm.
     pub columns: &'static [Measure],
-    /// Each group of arms gets a chart for each of these lists.
+    /// Each group of arms gets a chart for each of these lists. Measures after the first are dashed.
     pub charts: &'static [&'static [Measure]],
 }
 

@@ -172,3 +172,34 @@ impl Log {
         Record { device, parameters, epochs: points, diverged: Some(self.steps + 1), ..Record::default() }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::Measure;
+    use super::super::folder::Terms;
+    use super::*;
+    use crate::backend::DeviceChoice;
+
+    fn with_trial<T>(flags: &str, build: Build, work: impl FnOnce(Trial) -> T) -> T {
+        let key = Key { flags: format!("--model=lmrn --input=16x16x1 {flags}"), build };
+        let data = table::settings(&key.flags).unwrap().dataset().unwrap();
+        work(Trial::new(&key, &Device::open(DeviceChoice::Cpu).unwrap(), Precision::F32, &data).unwrap())
+    }
+
+    #[test]
+    fn a_run_that_diverges_is_recorded_as_guessing() {
+        let out = tempfile::tempdir().unwrap();
+        let folder = Folder::open(out.path(), Terms::new()).unwrap();
+        let train = |trial: Trial| trial.train(&folder, &AtomicBool::new(false), |_| {}).unwrap();
+        let record = with_trial("--epochs=3 --lr=1000", Build::AsFlagged, train);
+        assert_eq!((record.diverged, record.epochs.len()), (Some(2), 3));
+        assert_eq!([Measure::MeanAccuracy, Measure::Loss].map(|it| it.of(&record)), [Some(1.0 / 16.0), None]);
+    }
+
+    #[test]
+    fn the_damped_start_is_that_of_lightcnn29() {
+        let damped = with_trial("--levels=1", Build::DampedStart, |trial| trial.damped_start().unwrap());
+        let plain = table::settings("--model=lightcnn29 --input=16x16x1").unwrap().network(16).unwrap();
+        assert!(damped == plain.starting_weights(0));
+    }
+}

@@ -46,7 +46,9 @@ impl Flags {
         let saved = read(path).with_context(|| format!("cannot use the settings in {path:?}"))?;
         let mut merged = Table::try_from(&saved)?;
         if self.epochs.is_some() || self.steps.is_some() {
-            merged.retain(|key, _| !matches!(key, "epochs" | "steps"));
+            merged.retain(|key, _| !matches!(key, "epochs" | "steps" | "min-steps"));
+        } else if self.min_steps.is_some() {
+            merged.remove("steps");
         }
         merged.extend(Table::try_from(&self)?);
 
@@ -193,7 +195,8 @@ fn as_argument(value: &Value) -> String {
 mod tests {
     use super::*;
     use crate::backend::Choice;
-    use crate::train::Length;
+    use crate::tape::{Loss, Optimizer, OptimizerKind};
+    use crate::train::{Length, Recipe};
 
     fn flags(line: &str) -> Flags {
         Keys::parse_from(line.split_whitespace()).into()
@@ -212,8 +215,9 @@ mod tests {
             "",
             "/list.txt --root /faces --model lmrn --levels 4 --input 32x48x3 --steps 0 --seed 9223372036854775807",
             "--init /old --checkpoint-every 5",
+            "--epochs 3 --min-steps 50",
             "--loss triplet --raw-features --margin 1 --optimizer sgd --momentum 0 --precision f32 --kernels plain",
-            "--decay-rates 0.1,0.2,0.3 --delta 1e-12 --rate-memory per-weight --augment mirror,noise --lr 0.1234567890123",
+            "--optimizer improved-adam --decay-rates 0.1,0.2,0.3 --delta 1e-12 --rate-memory per-weight --augment mirror,noise --lr 0.1234567890123",
         ] {
             let original = Settings::new(flags(line)).unwrap();
             assert_eq!(settings(original.to_toml(None).unwrap(), "").unwrap(), original, "{line}");
@@ -241,6 +245,35 @@ mod tests {
     }
 
     #[test]
+    fn a_length_on_the_command_line_replaces_the_files() {
+        let usual = Settings::new(flags("")).unwrap().to_toml(None).unwrap();
+        for (file, line, length) in [
+            (&*usual, "--epochs 3", Length::Epochs(3)),
+            (&usual, "--min-steps 7", Length::AtLeast { epochs: 10, steps: 7 }),
+            ("steps = 5", "--min-steps 7", Length::AtLeast { epochs: 10, steps: 7 }),
+        ] {
+            assert_eq!(settings(file, line).unwrap().recipe.length, length, "{line}");
+        }
+    }
+
+    #[test]
+    fn a_file_saved_under_other_defaults_means_the_same_run() {
+        let Settings { recipe, dropout, .. } =
+            settings(include_str!("../../tests/fixtures/config-paper-recipe.toml"), "").unwrap();
+        let expected = Recipe {
+            loss: Loss::JOINT,
+            optimizer: Optimizer::new(OptimizerKind::ImprovedAdam),
+            rate: 2e-4,
+            length: Length::Epochs(10),
+            augment: "noise".parse().unwrap(),
+            holdout: 3,
+            seed: 10,
+            ..Recipe::default()
+        };
+        assert_eq!((recipe, dropout), (expected, 0.5));
+    }
+
+    #[test]
     fn a_file_may_be_written_as_people_write_them() {
         let typed =
             "\u{feff}# mine\r\nbatch_size = '4'\r\nlr = 1\r\nsteps = 1e3\r\naugment = ['crop', 'noise']\r\n";
@@ -249,7 +282,7 @@ mod tests {
         assert_eq!(settings(typed, "").unwrap(), expected);
         let from_powershell: Vec<u8> = typed.encode_utf16().flat_map(u16::to_le_bytes).collect();
         assert_eq!(settings(from_powershell, "").unwrap(), expected);
-        assert_eq!(settings(format!("{typed}\r\n \t\r\noptimizer = 'Improved-Adam'"), "").unwrap(), expected);
+        assert_eq!(settings(format!("{typed}\r\n \t\r\noptimizer = 'Adam'"), "").unwrap(), expected);
         assert!(format!("{:#}", settings(b"data = 'Jos\xe9'", "").unwrap_err()).contains("save it as UTF-8"));
     }
 

@@ -43,10 +43,10 @@ pub struct StepFlags {
     #[arg(long, value_name = "HxWxC")]
     #[serde(serialize_with = "as_text")]
     pub input: Option<Shape>,
-    /// The loss [default: joint; softmax for lightcnn29]
+    /// The loss [default: joint]
     #[arg(long, ignore_case = true, help_heading = LOSS)]
     pub loss: Option<LossKind>,
-    /// The optimizer [default: improved-adam; adam for lightcnn29]
+    /// The optimizer [default: adam]
     #[arg(long, ignore_case = true, help_heading = OPTIMIZER)]
     pub optimizer: Option<OptimizerKind>,
 }
@@ -65,16 +65,19 @@ pub struct Flags {
     #[command(flatten)]
     #[serde(flatten)]
     pub step: StepFlags,
-    /// Passes over the training images [default: 10 for ResNet, else 14]
+    /// Passes over the training images [default: 10 for ResNet, else 14, and more to reach --min-steps]
     #[arg(long, value_name = "N", conflicts_with = "steps")]
     pub epochs: Option<u32>,
+    /// Adds whole epochs until the run has this many steps [default: 400 without --epochs]
+    #[arg(long, value_name = "N", conflicts_with = "steps")]
+    pub min_steps: Option<u32>,
     /// Steps to take, instead of epochs; 0 saves the starting weights
     #[arg(long, value_name = "N")]
     pub steps: Option<u32>,
     /// Images a step [default: 20]
     #[arg(long, value_name = "N")]
     pub batch_size: Option<u32>,
-    /// The share of the embedding that is dropped before the classifier [default: 0.5]
+    /// The share of the embedding that is dropped before the classifier [default: 0]
     #[arg(long, value_name = "SHARE")]
     pub dropout: Option<f64>,
     /// Decides the starting weights, the split, the order and the noise [default: 0]
@@ -98,10 +101,10 @@ pub struct Flags {
     #[serde(skip)]
     pub tuned: Option<Tuned>,
 
-    /// The weight of the center term [default: 8; 0.1 with --loss center]
+    /// The weight of the center term [default: 1; 0.1 with --loss center]
     #[arg(long, value_name = "WEIGHT", help_heading = LOSS)]
     pub center_weight: Option<f64>,
-    /// The weight of the joint loss's triplet term and penalty [default: 6]
+    /// The weight of the joint loss's triplet term and penalty [default: 1]
     #[arg(long, value_name = "WEIGHT", help_heading = LOSS)]
     pub triplet_weight: Option<f64>,
     /// The triplet term's margin [default: 0.2]
@@ -118,7 +121,7 @@ pub struct Flags {
     /// The learning rate [default: by model and optimizer]
     #[arg(long, value_name = "RATE", help_heading = OPTIMIZER)]
     pub lr: Option<f64>,
-    /// How the rate changes [default: cosine for ResNet, else constant]
+    /// How the rate changes [default: cosine]
     #[arg(long, ignore_case = true, help_heading = OPTIMIZER)]
     pub schedule: Option<Schedule>,
     /// The decay of convolution and linear weights [default: 0]
@@ -150,7 +153,7 @@ pub struct Flags {
     /// Images a person to score and not train on; 0 trains on all [default: 1]
     #[arg(long, value_name = "N", help_heading = IMAGES)]
     pub holdout: Option<u32>,
-    /// none, or any of noise,crop,mirror [default: noise for ResNet, else none]
+    /// none, or any of noise,crop,mirror [default: crop,mirror]
     #[arg(long, value_name = "LIST", help_heading = IMAGES)]
     #[serde(serialize_with = "as_text")]
     pub augment: Option<Augment>,

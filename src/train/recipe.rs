@@ -43,6 +43,23 @@ impl Schedule {
 pub enum Length {
     Epochs(usize),
     Steps(usize),
+    /// The fewest whole epochs that reach both counts. A small set needs more epochs than a large one.
+    AtLeast {
+        epochs: usize,
+        steps: usize,
+    },
+}
+
+impl Length {
+    pub fn steps(self, steps_per_epoch: usize) -> usize {
+        match self {
+            Self::Epochs(epochs) => epochs.saturating_mul(steps_per_epoch),
+            Self::Steps(steps) => steps,
+            Self::AtLeast { epochs, steps } => {
+                epochs.max(steps.div_ceil(steps_per_epoch)).saturating_mul(steps_per_epoch)
+            }
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -68,13 +85,17 @@ impl Default for Recipe {
     fn default() -> Self {
         let ImageSet { noise_sigma, noise_fraction, .. } = ImageSet::new(0, Shape::new(0, 0, 0));
         Self {
-            loss: Loss::JOINT,
-            optimizer: Optimizer::new(OptimizerKind::ImprovedAdam),
-            rate: 2e-4,
+            // At the paper's 8 and 6, the embeddings of a hard set fall into one point for hundreds of steps.
+            loss: Loss { center_weight: 1.0, triplet_weight: 1.0, penalty_weight: 1.0, ..Loss::JOINT },
+            optimizer: Optimizer::new(OptimizerKind::Adam),
+            rate: 4e-4,
             schedule: Schedule::Cosine,
-            length: Length::Epochs(10),
+            length: Length::AtLeast {
+                epochs: Self::USUAL_EPOCHS as usize,
+                steps: Self::USUAL_MIN_STEPS as usize,
+            },
             batch: 20,
-            augment: Augment { noise: true, ..Augment::default() },
+            augment: Augment { noise: false, crop: true, mirror: true },
             noise_sigma,
             noise_fraction,
             holdout: 1,
@@ -107,6 +128,9 @@ impl Range {
 }
 
 impl Recipe {
+    pub(super) const USUAL_EPOCHS: u32 = 10;
+    pub(super) const USUAL_MIN_STEPS: u32 = 400;
+
     /// Names, by its flag, the first value that is out of range.
     pub fn check(&self) -> Result<()> {
         let Self { loss, optimizer, .. } = self;
@@ -133,6 +157,8 @@ impl Recipe {
         let (flag, count) = match self.length {
             Length::Epochs(count) => ("epochs", count),
             Length::Steps(count) => ("steps", count),
+            Length::AtLeast { epochs, steps } if epochs > steps => ("epochs", epochs),
+            Length::AtLeast { steps, .. } => ("min-steps", steps),
         };
         ensure!(count <= MAX_STEPS, "--{flag} must be at most {MAX_STEPS}, not {count}");
         Ok(())
@@ -159,6 +185,12 @@ impl Recipe {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_small_set_gets_more_whole_epochs() {
+        let steps = [6, 40, 41, 107].map(|each| Length::AtLeast { epochs: 10, steps: 400 }.steps(each));
+        assert_eq!(steps, [402, 400, 410, 1070]);
+    }
 
     #[test]
     fn the_schedules_follow_their_formulas() {

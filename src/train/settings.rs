@@ -6,12 +6,13 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 use super::recipe::Range;
-use super::{Flags, Length, LossKind, Recipe, Schedule, StepFlags};
+use super::{Flags, Length, LossKind, Recipe, StepFlags};
 use crate::backend::{Kernels, Tuned};
-use crate::data::{Augment, Dataset, Framing, Images, Preprocessing, Progress, generated_faces};
+use crate::data::{Dataset, Framing, Images, Preprocessing, Progress, generated_faces};
 use crate::models::{Architecture, Model};
 use crate::tape::{Loss, Network, Optimizer, OptimizerKind, Precision};
 
+const LIGHTCNN_EPOCHS: u32 = 14;
 const GENERATED_PEOPLE: usize = 16;
 const GENERATED_IMAGES_EACH: usize = 8;
 
@@ -165,25 +166,15 @@ impl Settings {
         lmrn.take("levels", &mut flags.step.levels, &mut architecture.levels);
 
         let usual = Recipe::default();
-        let (schedule, augment, length) = match model.is_resnet() {
-            true => (usual.schedule, usual.augment, usual.length),
-            false => (Schedule::Constant, Augment::default(), Length::Epochs(14)),
-        };
-        let length = match (flags.steps, flags.epochs) {
-            (Some(steps), _) => Length::Steps(steps as usize),
-            (None, epochs) => epochs.map_or(length, |epochs| Length::Epochs(epochs as usize)),
-        };
-        flags.epochs = if let Length::Epochs(epochs) = length { Some(epochs as u32) } else { None };
-
-        let optimizer = optimizer(model, &mut flags, &mut sieve);
+        let optimizer = optimizer(&mut flags, &mut sieve);
         let mut recipe = Recipe {
-            loss: loss(model, &mut flags, &mut sieve),
+            loss: loss(&mut flags, &mut sieve),
             optimizer,
             rate: *flags.lr.get_or_insert(default_rate(model, optimizer.kind)),
-            schedule: *flags.schedule.get_or_insert(schedule),
-            length,
+            schedule: *flags.schedule.get_or_insert(usual.schedule),
+            length: length(model, &mut flags),
             batch: *flags.batch_size.get_or_insert(usual.batch as u32) as usize,
-            augment: *flags.augment.get_or_insert(augment),
+            augment: *flags.augment.get_or_insert(usual.augment),
             holdout: *flags.holdout.get_or_insert(usual.holdout as u32) as usize,
             seed: *flags.seed.get_or_insert(usual.seed),
             precision: flags.precision,
@@ -193,16 +184,30 @@ impl Settings {
             .only(recipe.augment.noise, "noise in --augment")
             .take("noise-sigma", &mut flags.noise_sigma, &mut recipe.noise_sigma)
             .take("noise-fraction", &mut flags.noise_fraction, &mut recipe.noise_fraction);
-        let dropout = *flags.dropout.get_or_insert(0.5);
+        let dropout = *flags.dropout.get_or_insert(0.0);
         Self { architecture, dropout, recipe, idle: sieve.idle, flags }
     }
 }
 
-fn loss(model: Model, flags: &mut Flags, sieve: &mut Sieve) -> Loss {
+/// Epochs that are given stand as they are, unless a floor is given too.
+fn length(model: Model, flags: &mut Flags) -> Length {
+    if let Some(steps) = flags.steps {
+        (flags.epochs, flags.min_steps) = (None, None);
+        return Length::Steps(steps as usize);
+    }
+    if flags.epochs.is_none() {
+        flags.min_steps.get_or_insert(Recipe::USUAL_MIN_STEPS);
+    }
+    let usual = if model.is_resnet() { Recipe::USUAL_EPOCHS } else { LIGHTCNN_EPOCHS };
+    let epochs = *flags.epochs.get_or_insert(usual) as usize;
+    flags.min_steps.map_or(Length::Epochs(epochs), |steps| Length::AtLeast { epochs, steps: steps as usize })
+}
+
+fn loss(flags: &mut Flags, sieve: &mut Sieve) -> Loss {
     use LossKind::{Center, Joint, Softmax, Triplet};
-    let kind = *flags.step.loss.get_or_insert(if model.is_plain_lightcnn() { Softmax } else { Joint });
+    let kind = *flags.step.loss.get_or_insert(Joint);
     let mut loss = match kind {
-        Joint => Loss::JOINT,
+        Joint => Recipe::default().loss,
         Softmax => Loss::SOFTMAX,
         Center => Loss::CENTER,
         Triplet => Loss::TRIPLET,
@@ -222,10 +227,9 @@ fn loss(model: Model, flags: &mut Flags, sieve: &mut Sieve) -> Loss {
     loss
 }
 
-fn optimizer(model: Model, flags: &mut Flags, sieve: &mut Sieve) -> Optimizer {
+fn optimizer(flags: &mut Flags, sieve: &mut Sieve) -> Optimizer {
     use OptimizerKind::{Adam, ImprovedAdam, Sgd};
-    let kind =
-        *flags.step.optimizer.get_or_insert(if model.is_plain_lightcnn() { Adam } else { ImprovedAdam });
+    let kind = *flags.step.optimizer.get_or_insert(Adam);
     let mut optimizer = Optimizer::new(kind);
     optimizer.weight_decay = *flags.weight_decay.get_or_insert(optimizer.weight_decay);
     sieve
@@ -239,11 +243,11 @@ fn optimizer(model: Model, flags: &mut Flags, sieve: &mut Sieve) -> Optimizer {
     optimizer
 }
 
-/// The LightCNN family has no batch norm, and needs a tenth of ResNet's rate.
+/// The LightCNN family has no batch norm, and needs lower rates than ResNet.
 fn default_rate(model: Model, optimizer: OptimizerKind) -> f64 {
     let [resnet, lightcnn] = match optimizer {
-        OptimizerKind::ImprovedAdam => [Recipe::default().rate, 2e-5],
-        OptimizerKind::Adam => [1e-3, 1e-4],
+        OptimizerKind::ImprovedAdam => [2e-4, 2e-5],
+        OptimizerKind::Adam => [Recipe::default().rate, 2e-4],
         OptimizerKind::Sgd => [1e-2, 1e-3],
     };
     if model.is_resnet() { resnet } else { lightcnn }
@@ -261,25 +265,16 @@ mod tests {
     fn each_model_brings_its_own_recipe() {
         let of = |model| recipe(StepFlags { model: Some(model), ..StepFlags::default() }, Flags::default());
         assert_eq!([of(Model::Resnet18New), of(Model::Resnet18)], [Recipe::default(); 2]);
-        let lmrn = Recipe {
-            rate: 2e-5,
-            schedule: Schedule::Constant,
-            length: Length::Epochs(14),
-            augment: Augment::default(),
-            ..Recipe::default()
-        };
-        assert_eq!(of(Model::Lmrn), lmrn);
-        let adam = Optimizer::new(OptimizerKind::Adam);
-        assert_eq!(
-            of(Model::Lightcnn29),
-            Recipe { loss: Loss::SOFTMAX, optimizer: adam, rate: 1e-4, ..lmrn }
-        );
+        let length = Length::AtLeast { epochs: 14, steps: 400 };
+        for model in Model::ALL.into_iter().filter(|model| !model.is_resnet()) {
+            assert_eq!(of(model), Recipe { rate: 2e-4, length, ..Recipe::default() });
+        }
     }
 
     #[test]
     fn the_triplet_weight_covers_the_penalty_of_the_joint_loss_alone() {
         let joint = recipe(StepFlags::default(), Flags { triplet_weight: Some(2.0), ..Flags::default() });
-        assert_eq!(joint.loss, Loss { triplet_weight: 2.0, penalty_weight: 2.0, ..Loss::JOINT });
+        assert_eq!(joint.loss, Loss { triplet_weight: 2.0, penalty_weight: 2.0, ..Recipe::default().loss });
         let triplet = StepFlags { loss: Some(LossKind::Triplet), ..StepFlags::default() };
         assert_eq!(recipe(triplet, Flags::default()).loss, Loss::TRIPLET);
     }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::recipe::MAX_STEPS;
 use super::scoring::{ClassMeans, Classifier, Marks};
-use super::{Diverged, Epoch, Event, Length, Recipe, Review, Step};
+use super::{Diverged, Epoch, Event, Recipe, Review, Step};
 use crate::backend::{Device, Inferred, NonFinite, Session, Snapshot, Tuned};
 use crate::data::{Dataset, Sampler, Split};
 use crate::tape::{FEED_SLOTS, LossTerms, Network, Sample, Weights};
@@ -95,10 +95,7 @@ impl<'a> Trainer<'a> {
 
         let split = Split::new(data, recipe.holdout, recipe.seed);
         let sampler = Sampler::new(data, &split.train, recipe.augment, recipe.batch, recipe.seed)?;
-        let steps = match recipe.length {
-            Length::Epochs(epochs) => epochs.saturating_mul(sampler.steps_per_epoch()),
-            Length::Steps(steps) => steps,
-        };
+        let steps = recipe.length.steps(sampler.steps_per_epoch());
         ensure!(steps <= MAX_STEPS, "a run has at most {MAX_STEPS} steps, not {steps}");
         let needs_means = !recipe.loss.uses_logits() && steps > 0;
         let untrained =

@@ -16,6 +16,9 @@ use tempfile::TempDir;
 /// The flags of a run that takes no time.
 pub const QUICK: &str = "--device cpu --input 32x32x1";
 
+/// The papers' parts that the defaults leave out.
+pub const PAPER: &str = "--optimizer improved-adam --center-weight 8 --triplet-weight 6 --dropout 0.5";
+
 pub struct Workspace(TempDir);
 
 impl Workspace {

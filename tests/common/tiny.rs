@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use facekiln::backend::Device;
 use facekiln::data::{Dataset, Framing, generated_faces};
-use facekiln::tape::{Layer, Network, Shape, Tape, Window};
+use facekiln::tape::{Layer, Loss, Network, Optimizer, OptimizerKind, Shape, Tape, Window};
 use facekiln::train::{
     Checkpoint, Epoch, Event, Length, Outcome, Recipe, RunIdentity, Saving, Step, Trainer,
 };
@@ -40,7 +40,15 @@ impl Tiny {
         x = tape.linear(x, Layer::new("embed", 5));
         let network = tape.classify(x, 0.2, Layer::new("head", 3)).unwrap();
         let augment = "noise,crop,mirror".parse().unwrap();
-        let recipe = Recipe { length: Length::Steps(20), batch: 4, rate: 1e-3, augment, ..Recipe::default() };
+        let recipe = Recipe {
+            loss: Loss::JOINT,
+            optimizer: Optimizer::new(OptimizerKind::ImprovedAdam),
+            length: Length::Steps(20),
+            batch: 4,
+            rate: 1e-3,
+            augment,
+            ..Recipe::default()
+        };
         Self { network, data: generated_faces(3, 5, Framing::exact(input), 0), recipe }
     }
 

@@ -67,7 +67,9 @@ fn the_sheet_shows_each_person_clean_and_with_both_noises() {
     let workspace = Workspace::new();
     workspace.write("f/a/1.pgm", dot(100));
     workspace.write("f/b/1.pgm", dot(200));
-    let found = workspace.run("inspect f --json --sheet s.png --input 32x16x1 --noise-fraction 0.2").json();
+    let found = workspace
+        .run("inspect f --json --sheet s.png --input 32x16x1 --augment noise --noise-fraction 0.2")
+        .json();
     assert_eq!(found["sheet_rows"], json!(["a", "b"]));
     let sheet = image::open(workspace.path("s.png")).unwrap();
     for (row, level) in [(0, 100), (1, 200)] {

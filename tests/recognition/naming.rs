@@ -31,8 +31,8 @@ fn a_fourth_person_is_unknown_until_they_are_enrolled() {
     }
     fs::rename(workspace.path("known/p1/0.pgm"), workspace.path("second.pgm")).unwrap();
     fs::rename(workspace.path("fourth/p3/0.pgm"), workspace.path("fourth.pgm")).unwrap();
-    let recipe =
-        "--steps 100 --batch-size 20 --augment none --lr 2e-4 --dropout 0.5 --loss joint --weight-decay 0";
+    let recipe = "--steps 100 --batch-size 20 --augment none --lr 2e-4 --dropout 0.5 --loss joint --weight-decay 0 \
+         --optimizer improved-adam --center-weight 8 --triplet-weight 6";
     workspace.train(&format!("trained --out run --holdout 0 {recipe}")).json();
     let enrolled = run(&workspace, "enroll", "known --gallery g").json();
     assert_eq!((&enrolled["people"], &enrolled["images"]), (&3.into(), &23.into()));
@@ -130,7 +130,8 @@ fn a_number_is_a_models_person_only_if_its_classifier_bears_that_out() {
         let line = |image: usize| format!("faces/p{}/{}.pgm {}\n", first + image / 6, image % 6, image / 6);
         workspace.write(list, (0..36).map(line).collect::<String>());
     }
-    let recipe = "--steps 60 --batch-size 12 --augment none --loss softmax --optimizer adam --lr 1e-3";
+    let recipe =
+        "--steps 60 --batch-size 12 --augment none --loss softmax --optimizer adam --lr 1e-3 --dropout 0.5";
     workspace.train(&format!("own.txt --out run --holdout 0 --model resnet18 {recipe}")).json();
     run(&workspace, "eval", "others.txt").assert_ends(0, &["only their numbers"]);
 
