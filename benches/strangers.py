@@ -1,7 +1,7 @@
 """Measures how a model that was trained on a small set does on people it has never seen.
 
-    strangers.py target/release/facekiln orl ORL [--seed N]
-    strangers.py target/release/facekiln lfw LFW [--seed N]
+    strangers.py target/release/facekiln orl ORL [--draw N]
+    strangers.py target/release/facekiln lfw LFW
 
 ORL has s1 to s40. LFW has train/ and test/, train_landmarks.txt, test_landmarks.txt and pairs.txt. Other flags go
 to `facekiln train`.
@@ -9,6 +9,7 @@ to `facekiln train`.
 
 import argparse
 import json
+import random
 import shutil
 import subprocess
 import tempfile
@@ -28,20 +29,14 @@ def facekiln(binary: Path, *arguments: object) -> Any:  # noqa: ANN401 - each co
     return json.loads(subprocess.check_output([binary, *map(str, arguments), "--json"]))
 
 
-def orl(binary: Path, source: Path, scratch: Path, flags: list[str]) -> None:
+def orl(binary: Path, source: Path, scratch: Path, flags: list[str], draw: int) -> None:
     """Trains on 20 people, calibrates on 8, enrols half the images of 7, and keeps 5 as strangers."""
-    for person in range(1, 41):
+    roles = ["trained"] * 20 + ["others"] * 8 + ["known"] * 7 + ["strangers"] * 5
+    if draw:
+        random.Random(draw).shuffle(roles)
+    for person, own_role in enumerate(roles, 1):
         for image in range(1, 11):
-            known = "enrolled" if image <= ENROLLED_EACH else "known"
-            role = (
-                "trained"
-                if person <= 20
-                else "others"
-                if person <= 28
-                else known
-                if person <= 35
-                else "strangers"
-            )
+            role = "enrolled" if own_role == "known" and image <= ENROLLED_EACH else own_role
             (scratch / role / f"s{person}").mkdir(parents=True, exist_ok=True)
             shutil.copy(source / f"s{person}" / f"{image}.pgm", scratch / role / f"s{person}")
     model = facekiln(binary, "train", scratch / "trained", "--out", scratch / "run", *flags)["model_file"]
@@ -115,9 +110,13 @@ def main() -> None:
     parser.add_argument("binary", type=Path)
     parser.add_argument("set", choices=["orl", "lfw"])
     parser.add_argument("source", type=Path)
+    parser.add_argument("--draw", type=int, default=0, help="deals the roles on ORL; 0 goes by number")
     options, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as scratch:
-        (orl if options.set == "orl" else lfw)(options.binary, options.source, Path(scratch), flags)
+        if options.set == "orl":
+            orl(options.binary, options.source, Path(scratch), flags, options.draw)
+        else:
+            lfw(options.binary, options.source, Path(scratch), flags)
 
 
 if __name__ == "__main__":

@@ -83,7 +83,7 @@ pub fn run(arguments: Arguments, global: &Global) -> Result<(), Failure> {
 fn note_false_accepts(far: f64, images: usize) {
     if far * images as f64 > TOLERABLE_STRANGERS {
         note(format!(
-            "the threshold accepts {far} of pairs, so against {images} images up to {:.0}% of strangers get a name: \
+            "the threshold accepts {far} of pairs, so against {images} images some {:.0}% of strangers may get a name: \
              calibrate with a smaller --far for fewer",
             (100.0 * far * images as f64).min(100.0)
         ));

@@ -41,7 +41,7 @@ fn a_fourth_person_is_unknown_until_they_are_enrolled() {
     identify().assert_ends(0, &["no threshold", "facekiln calibrate"]);
     assert_eq!(identify().json()[1]["threshold"], Value::Null);
     run(&workspace, "calibrate", "others --far 0.01").json();
-    identify().assert_ends(0, &["against 23 images up to 23% of strangers"]);
+    identify().assert_ends(0, &["against 23 images some 23% of strangers"]);
     run(&workspace, "calibrate", "others --far 0.001").json();
     assert_eq!(names(&identify().json()), [Some("p1"), None]);
     assert_eq!(run(&workspace, "enroll", "fourth/p3 --gallery g --name Dee").json()["people"], 4);
