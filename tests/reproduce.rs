@@ -59,7 +59,7 @@ fn an_arm_is_an_ordinary_run_of_train() {
     assert!((found["claims"][3]["ours"]["mean"].as_f64().unwrap() - paired).abs() < 1e-12);
     assert_eq!(found["claims"][0]["verdict"], "unmeasured");
     let page = text(&workspace, "study/report.html");
-    assert!(page.contains("an input of 16x16x1 in place of 64x64x1; 2 epochs in place of 100"));
+    assert!(page.contains("an input of 16x16x1 in place of 64x64x1; a length of 2 in place of 100 epochs"));
 }
 
 #[test]
@@ -79,8 +79,18 @@ fn one_seed_resolves_only_what_is_exact() {
 
 #[test]
 fn the_best_rate_is_chosen_on_seeds_that_are_not_reported() {
-    let workspace = Workspace::with_faces(&[2, 2]);
-    let found = reproduce(&workspace, "optimizers faces --out study --seeds 1 --epochs 1").json();
+    let workspace = Workspace::with_faces(&[5, 5]);
+    let line = |image: usize| {
+        format!(
+            "faces/p{0}/{1}.pgm,{0},{2}\n",
+            image / 5,
+            image % 5,
+            ["train", "test"][usize::from(image % 5 > 1)]
+        )
+    };
+    workspace.write("list.csv", format!("path,label,split\n{}", (0..10).map(line).collect::<String>()));
+    let found = reproduce(&workspace, "optimizers list.csv --out study --seeds 1 --epochs 1").json();
+    assert!(found["departures"].to_string().contains("batches that shrink to 12"));
     let saved: Value = serde_json::from_slice(&workspace.read("study/runs.json")).unwrap();
     let run = |flags: &str| saved["runs"].as_array().unwrap().iter().find(|run| run[0]["flags"] == flags);
     for arm in &found["arms"].as_array().unwrap()[6..] {
@@ -90,7 +100,11 @@ fn the_best_rate_is_chosen_on_seeds_that_are_not_reported() {
             let flags = flags
                 .replace("--seed=0", "--seed=1000")
                 .replace(&format!("--lr={best}"), &format!("--lr={rate}"));
-            let last = &run(&flags).unwrap()[1]["epochs"][0];
+            let record = &run(&flags).unwrap()[1];
+            let last = &record["epochs"][0];
+            // It was scored on two of the training images, and not on the six of the set's own split.
+            let misnamed = record["misnamed"].as_array().unwrap().len() as f64;
+            assert!(!record["diverged"].is_null() || last["accuracy"] == 1.0 - misnamed / 2.0, "{record}");
             (last["accuracy"].as_f64(), last["holdout_loss"].as_f64().map(|loss| -loss))
         };
         assert!(["4e-5", "2e-4", "1e-3", "5e-3"].iter().all(|rate| merit(rate) <= merit(best)), "{flags}");
@@ -148,6 +162,7 @@ fn a_folder_takes_more_seeds_and_nothing_else() {
 fn bad_requests_are_named_and_touch_nothing() {
     let workspace = Workspace::with_faces(&[2, 2]);
     workspace.write("mine/report.html", "mine");
+    workspace.write("run/config.toml", "");
     workspace.write("cut/runs.json", "{\"version\":1,");
     for (line, status, cause) in [
         ("--out new --seeds 0", 2, "--seeds must be from 1 to 1000"),
@@ -156,10 +171,13 @@ fn bad_requests_are_named_and_touch_nothing() {
         ("faces --out new --holdout 2", 1, "none can be held out"),
         ("absent --out new", 1, "absent"),
         ("--out mine", 1, "belongs to no experiment"),
+        ("--out run", 1, "holds a run of train"),
+        ("--out mine/report.html", 1, "is not a folder"),
         ("--out cut", 1, "runs.json\" is damaged"),
     ] {
         reproduce(&workspace, &format!("losses {line}")).assert_ends(status, &[cause]);
     }
+    workspace.train("faces --out cut --steps 0").assert_ends(1, &["holds an experiment"]);
     assert!(!workspace.path("new").exists());
     assert_eq!(text(&workspace, "mine/report.html"), "mine");
 }
@@ -195,6 +213,6 @@ fn a_device_without_a_clock_leaves_the_cost_unmeasured() {
     let mut command =
         workspace.command("reproduce cost --out study --seeds 1 --input 16x16x1 --device cuda --json");
     let found = Finished::from(simulate(&mut command, 80)).json();
-    assert_eq!(all(&found["claims"], "verdict"), ["unmeasured"; 11]);
+    assert_eq!(all(&found["claims"], "verdict"), ["unmeasured"; 14]);
     assert!(rows(&workspace, "study/results.csv").iter().all(|row| row[2..] == [""; 4]));
 }

@@ -13,7 +13,12 @@ pub struct Claim {
     /// The arm whose value is subtracted, seed by seed.
     pub baseline: Option<String>,
     pub expect: Expect,
+    /// An earlier claim, without which this one has nothing to be about.
+    pub premise: Option<usize>,
 }
+
+/// Stands for the paper's figure where the question is our own.
+pub const NOT_ASKED: &str = "not in the paper";
 
 /// Where the paper puts the difference.
 #[derive(Clone, Copy, Debug)]
@@ -79,10 +84,15 @@ impl Judgement {
 
 impl Claim {
     /// `differences` has one for each seed that is done, or `None` where a run lacks the measure.
-    pub fn judge(&self, differences: &[Option<f64>], diverged: bool) -> Judgement {
+    pub fn judge(&self, differences: &[Option<f64>], diverged: bool, held_out: usize) -> Judgement {
+        // A few counts of images often agree by chance, which would give far too narrow an interval.
+        let floor = if self.measure == Measure::Accuracy { 1.0 / held_out as f64 } else { 0.0 };
         // Leaving out the seeds that diverged would flatter the arm that they belong to.
-        let ours =
-            differences.iter().copied().collect::<Option<Vec<f64>>>().and_then(|all| Estimate::of(&all));
+        let ours = differences
+            .iter()
+            .copied()
+            .collect::<Option<Vec<f64>>>()
+            .and_then(|all| Estimate::with_floor(&all, floor));
         let (verdict, reason) = match ours {
             Some(ours) => self.expect.weigh(ours, self.measure == Measure::Parameters),
             None if differences.is_empty() => (Verdict::NotResolved, "the runs are still to come"),
@@ -165,8 +175,9 @@ mod tests {
                 arm: String::new(),
                 baseline: None,
                 expect: Higher,
+                premise: None,
             };
-            claim.judge(differences, diverged).verdict
+            claim.judge(differences, diverged, 80).verdict
         };
         assert_eq!(judge(Measure::Loss, &[Some(5.0)], false), NotResolved);
         assert_eq!(judge(Measure::Loss, &[Some(5.0); 3], false), NotResolved);

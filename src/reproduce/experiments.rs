@@ -6,8 +6,8 @@ use clap::ValueEnum;
 use serde::Serialize;
 
 use super::Measure::{self, *};
-use super::claim::Claim;
 use super::claim::Expect::{self, Higher, HigherBy, Lower, Untestable, Within};
+use super::claim::{Claim, NOT_ASKED};
 use super::table::{Arm, Build, Table};
 
 const RESNET_PAPER: &str = "Tang, Wang, Hou, Han and Huang, “Research on Face Recognition Algorithm Based on \
@@ -80,7 +80,15 @@ fn claim(
     [arm, baseline]: [&str; 2],
     expect: Expect,
 ) -> Claim {
-    Claim { text: text.into(), paper, measure, arm: arm.into(), baseline: Some(baseline.into()), expect }
+    Claim {
+        text: text.into(),
+        paper,
+        measure,
+        arm: arm.into(),
+        baseline: Some(baseline.into()),
+        expect,
+        premise: None,
+    }
 }
 
 /// The same for one arm's own value.
@@ -102,7 +110,10 @@ fn overfitting() -> Table {
         arms: vec![Arm::new(plain, ""), Arm::new(with, "--augment noise --dropout 0.5")],
         claims: vec![
             own_claim("The plain network's held-out loss rises as it trains", PLOT_ONLY, Rise, plain, Higher),
-            claim("With noise and dropout it rises less, or falls more", PLOT_ONLY, Rise, pair, Lower),
+            Claim {
+                premise: Some(0),
+                ..claim("Noise and dropout curb that rise", PLOT_ONLY, Rise, pair, Lower)
+            },
             claim("They bring the held-out loss nearer the training loss", PLOT_ONLY, Gap, pair, Lower),
             claim("They raise the accuracy", "no figure", Accuracy, pair, Higher),
         ],
@@ -119,7 +130,9 @@ fn losses() -> Table {
         paper: RESNET_PAPER,
         paper_sets: "MNIST",
         method: "The paper names no network for this and judges by eye. Here three convolutions of 16, 32 and 64 \
-            channels, each with batch norm, ReLU and a pool, lead to an embedding of two numbers.",
+            channels, each with batch norm, ReLU and a pool, lead to an embedding of two numbers. Distances are raw. \
+            At the paper's weights the joint loss then keeps the cloud small, and its classifier learns slowly: see its \
+            accuracy. Before the last epoch, triplet loss is scored by the means of only two images a class.",
         shared: format!("{ORIGINAL} --input 32x32x1 --raw-features true"),
         epochs: Some(100),
         held_out: 1.0 / 7.0,
@@ -135,8 +148,9 @@ fn losses() -> Table {
                 Higher,
             ),
             plotted("The joint loss makes classes tighter than softmax", Spread, ["joint", "softmax"], Lower),
-            plotted(
+            claim(
                 "The joint loss makes classes tighter than triplet loss",
+                NOT_ASKED,
                 Spread,
                 ["joint", "triplet"],
                 Lower,
@@ -170,9 +184,10 @@ fn optimizers() -> Table {
             });
             let names = pair.each_ref().map(|arm| arm.name.as_str());
             let text = |what| format!("Improved Adam {what} ({rule}, batch {batch})");
-            let figure = "about +1 on ORL, +2 on Yale";
+            let figure = "about +1 on ORL, +2 on Yale; judged against +1";
             claims.push(claim(&text("is more accurate"), figure, Accuracy, names, HigherBy(POINT)));
             claims.push(claim(&text("ends at a lower loss"), PLOT_ONLY, Loss, names, Lower));
+            claims.push(claim(&text("converges faster"), PLOT_ONLY, MeanLoss, names, Lower));
             arms.extend(pair);
         }
     }
@@ -203,7 +218,7 @@ fn improved() -> Table {
         let name = format!("{change} alone");
         claims.push(claim(
             &format!("Accuracy gains from {name}"),
-            "not tried",
+            NOT_ASKED,
             Accuracy,
             [&name, original],
             Higher,
@@ -238,6 +253,7 @@ fn cost() -> Table {
         for (what, measure, expect) in [
             ("has a faster forward pass", Forward, Lower),
             ("has a slower backward pass", Backward, Higher),
+            ("takes longer in all", Step, Higher),
             ("draws more power", Watts, Higher),
         ] {
             let text = format!("The improved network {what} (batch {batch})");
@@ -301,18 +317,12 @@ fn levels() -> Table {
             claim("L-MRN ends more accurate", "slightly better", Accuracy, [three, one], Higher),
             claim(
                 "L-MRN converges faster from the damped start too",
-                "not tried",
+                NOT_ASKED,
                 MeanAccuracy,
                 damped,
                 Higher,
             ),
-            claim(
-                "L-MRN ends more accurate from the damped start too",
-                "not tried",
-                Accuracy,
-                damped,
-                Higher,
-            ),
+            claim("L-MRN ends more accurate from the damped start too", NOT_ASKED, Accuracy, damped, Higher),
             claim("m = 2 does much the same as m = 1", "no figure", Accuracy, [two, one], Within(POINT)),
             claim("m = 3 beats m = 2", "no figure", Accuracy, [three, two], Higher),
             claim("m = 4 does much the same as m = 3", "no figure", Accuracy, [four, three], Within(POINT)),

@@ -7,8 +7,9 @@ use serde::Serialize;
 use super::claim::Claim;
 use super::folder::Folder;
 use super::record::Record;
-use super::table::{Arm, merge, parse};
-use super::{Estimate, Experiment, Judgement, Measure, Study};
+use super::table::{Arm, merge, parse, settings};
+use super::{Estimate, Experiment, Judgement, Measure, Study, Verdict};
+use crate::data::Sampler;
 use crate::tape::Precision;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -35,6 +36,8 @@ pub struct ArmFindings {
     pub name: String,
     /// Those of its first seed, as `train` takes them.
     pub flags: String,
+    /// What the flags do not say of its network.
+    pub network: Option<&'static str>,
     /// If it picks its own, and has done so.
     pub best_rate: Option<&'static str>,
     /// How many of its runs did.
@@ -50,6 +53,17 @@ impl Findings {
     pub(super) fn new(study: &Study, folder: &Folder, precision: Precision, runs_left: usize) -> Self {
         let arms: Vec<_> = study.table.arms.iter().map(|arm| ArmFindings::new(study, arm, folder)).collect();
         let devices: BTreeSet<&str> = arms.iter().flat_map(|arm| &arm.runs).map(|run| &*run.device).collect();
+        let mut claims = Vec::<Judgement>::new();
+        for claim in &study.table.claims {
+            let mut found = judge(claim, &arms, study.split.holdout.len());
+            if found.ours.is_some()
+                && claim.premise.is_some_and(|it| claims[it].verdict != Verdict::Supported)
+            {
+                (found.verdict, found.reason) =
+                    (Verdict::NotResolved, "the claim that it builds on is not supported");
+            }
+            claims.push(found);
+        }
         Self {
             experiment: study.options.experiment,
             device: Vec::from_iter(devices).join(", "),
@@ -61,7 +75,7 @@ impl Findings {
             holdout_images: study.split.holdout.len(),
             departures: departures(study),
             runs_left,
-            claims: study.table.claims.iter().map(|claim| judge(claim, &arms)).collect(),
+            claims,
             arms,
         }
     }
@@ -79,6 +93,7 @@ impl ArmFindings {
         Self {
             name: arm.name.clone(),
             flags: study.key(arm, best_rate, 0).flags,
+            network: arm.build.describe(),
             best_rate,
             diverged: runs.iter().filter(|run| run.diverged.is_some()).count(),
             measures: study.table.columns.iter().map(|&measure| (measure, estimate(measure))).collect(),
@@ -87,7 +102,7 @@ impl ArmFindings {
     }
 }
 
-fn judge(claim: &Claim, arms: &[ArmFindings]) -> Judgement {
+fn judge(claim: &Claim, arms: &[ArmFindings], held_out: usize) -> Judgement {
     let find = |name: &String| arms.iter().find(|arm| arm.name == *name);
     let (arm, baseline) = (find(&claim.arm), claim.baseline.as_ref().and_then(find));
     let values = arm.iter().flat_map(|arm| &arm.runs).map(|run| claim.measure.of(run));
@@ -97,13 +112,19 @@ fn judge(claim: &Claim, arms: &[ArmFindings]) -> Judgement {
         }
         None => values.collect(),
     };
-    claim.judge(&differences, [arm, baseline].into_iter().flatten().any(|arm| arm.diverged > 0))
+    claim.judge(&differences, [arm, baseline].into_iter().flatten().any(|arm| arm.diverged > 0), held_out)
 }
 
-fn departures(Study { options, table, data, whole, epochs, .. }: &Study) -> Vec<String> {
+fn departures(Study { options, table, data, whole, epochs, split, .. }: &Study) -> Vec<String> {
     let [people, images] = [data.classes.len(), data.labels.len()];
     let input = data.framing.input;
     let usual_input = parse(&merge(&[&table.shared])).ok().and_then(|flags| flags.step.input);
+    let shrunk = table.arms.iter().find_map(|arm| {
+        let recipe = settings(&merge(&[&table.shared, &arm.flags])).ok()?.recipe;
+        let batch = Sampler::new(data, &split.train, recipe.augment, recipe.batch, 0).ok()?.batch();
+        (batch < recipe.batch && epochs.is_some())
+            .then(|| format!("batches that shrink to {batch}, since the set is so small"))
+    });
     let departures = [
         options.data.is_none().then(|| "generated faces, which say nothing about real ones".into()),
         (images < whole[1]).then(|| {
@@ -115,7 +136,8 @@ fn departures(Study { options, table, data, whole, epochs, .. }: &Study) -> Vec<
         epochs
             .zip(table.epochs)
             .filter(|(ours, usual)| ours != usual)
-            .map(|(ours, usual)| format!("{ours} epochs in place of {usual}")),
+            .map(|(ours, usual)| format!("a length of {ours} in place of {usual} epochs")),
+        shrunk,
     ];
     departures.into_iter().flatten().collect()
 }

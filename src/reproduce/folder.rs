@@ -1,14 +1,17 @@
 //! The folder that a study writes to, and from which it goes on.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::options::MAX_SEEDS;
 use super::record::{Key, Record};
 use crate::files::whole_file;
+use crate::train::run_folder::{CONFIG, STUDY as RUNS, lock_folder};
 
 pub const REPORT: &str = "report.html";
 pub const RESULTS: &str = "results.csv";
@@ -17,17 +20,18 @@ pub const MISNAMED: &str = "misnamed.csv";
 pub const PLOTS: &str = "plots";
 /// Of the run that is under way.
 pub const CHECKPOINT: &str = "checkpoint.safetensors";
-/// Written first. All else but the checkpoint is drawn from it.
-const RUNS: &str = "runs.json";
 const VERSION: u32 = 1;
 
 /// What all runs in a folder have in common, each under the words that name it in a message.
 pub type Terms = BTreeMap<String, String>;
 
+/// Written first. All else but the checkpoint is drawn from it.
 #[derive(Serialize, Deserialize)]
 struct Saved {
     version: u32,
     terms: Terms,
+    /// Fixed at the start, so that adding seeds cannot move a best rate.
+    tuning_seeds: Option<u32>,
     runs: Vec<(Key, Record)>,
 }
 
@@ -39,28 +43,25 @@ pub struct Folder {
 
 impl Folder {
     /// Starts a study in `path`, or takes up the one that is there if it has the same terms.
-    pub fn open(path: &Path, terms: Terms) -> Result<Self> {
+    pub fn open(path: &Path, terms: Terms, tuning_seeds: u32) -> Result<Self> {
         let runs = path.join(RUNS);
         for name in [REPORT, RESULTS, CLAIMS, MISNAMED, PLOTS, CHECKPOINT] {
             let is_foreign = path.join(name).symlink_metadata().is_ok() && !runs.exists();
             ensure!(!is_foreign, "{path:?} holds a {name} that belongs to no experiment: give another --out");
         }
-        let lock = fs::create_dir_all(path).and_then(|()| File::create(path.join(".lock")));
-        let lock = lock.with_context(|| format!("cannot write to {path:?}"))?;
-        // Some network file systems have no locks, and a study runs there all the same.
-        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-            bail!("another process is working in {path:?}: wait for that one, or stop it");
-        }
+        ensure!(!path.join(CONFIG).exists(), "{path:?} holds a run of train: give another --out");
+        ensure!(path.is_dir() || !path.exists(), "{path:?} is not a folder: give another --out");
+        fs::create_dir_all(path).with_context(|| format!("cannot write to {path:?}"))?;
+        let lock = lock_folder(path, |_| {})?;
         let mut folder = Self {
             path: path.into(),
-            saved: Saved { version: VERSION, terms, runs: Vec::new() },
+            saved: Saved { version: VERSION, terms, tuning_seeds: Some(tuning_seeds), runs: Vec::new() },
             _lock: lock,
         };
         match runs.exists() {
             true => folder.take_up(&runs)?,
             false => folder.save()?,
         }
-        whole_file::sweep(path);
         Ok(folder)
     }
 
@@ -84,12 +85,17 @@ impl Folder {
             self.path,
             changes.join("; ")
         );
-        self.saved = saved;
+        self.saved = Saved { tuning_seeds: saved.tuning_seeds.or(self.saved.tuning_seeds), ..saved };
         Ok(())
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
         self.path.join(name)
+    }
+
+    /// Past any that can be reported.
+    pub fn tuning_seeds(&self) -> Range<u32> {
+        MAX_SEEDS..MAX_SEEDS + self.saved.tuning_seeds.unwrap_or(1).clamp(1, MAX_SEEDS)
     }
 
     pub fn run(&self, key: &Key) -> Option<&Record> {

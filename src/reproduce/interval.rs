@@ -9,8 +9,7 @@ const ROUNDING: f64 = 1e-9;
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Estimate {
     pub mean: f64,
-    /// `None` for one value, and for values that are all alike. Counts of a few images often tie by chance, so
-    /// an interval of no width would claim a certainty that is not there.
+    /// `None` for one value, and for values without spread: no width would claim a certainty that is not there.
     pub interval: Option<[f64; 2]>,
     pub seeds: usize,
 }
@@ -18,9 +17,15 @@ pub struct Estimate {
 impl Estimate {
     /// `None` without values.
     pub fn of(values: &[f64]) -> Option<Self> {
+        Self::with_floor(values, 0.0)
+    }
+
+    /// The same, with the deviation taken as at least `floor`.
+    pub fn with_floor(values: &[f64], floor: f64) -> Option<Self> {
         let (mean, count) = (mean(values.iter().copied())?, values.len() as f64);
         let interval = StudentsT::new(0.0, 1.0, count - 1.0).ok().and_then(|student| {
             let variance = values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / (count - 1.0);
+            let variance = variance.max(floor * floor);
             let reach = student.inverse_cdf(0.975) * (variance / count).sqrt();
             (variance.sqrt() > ROUNDING * mean.abs()).then_some([mean - reach, mean + reach])
         });
@@ -50,6 +55,13 @@ mod tests {
             let found = Estimate::of(values).unwrap().interval.unwrap();
             assert!(found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-9), "{found:?}");
         }
+    }
+
+    #[test]
+    fn a_floor_widens_only_an_interval_that_is_too_narrow() {
+        let [_, high] = Estimate::with_floor(&[0.0, 0.0, 0.0, 0.0, 1.25], 1.25).unwrap().interval.unwrap();
+        assert!((high - (0.25 + 2.776445105 * 1.25 / 5.0_f64.sqrt())).abs() < 1e-8, "{high}");
+        assert_eq!(Estimate::with_floor(&[0.0, 9.0], 1.25), Estimate::of(&[0.0, 9.0]));
     }
 
     #[test]

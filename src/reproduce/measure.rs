@@ -12,6 +12,7 @@ pub enum Measure {
     Accuracy,
     MeanAccuracy,
     Loss,
+    MeanLoss,
     Softmax,
     HoldoutLoss,
     Gap,
@@ -37,6 +38,9 @@ impl Measure {
                 ("mean accuracy", "The mean over all epochs, which rewards learning early.")
             }
             Self::Loss => ("training loss", "The whole loss, as the mean over the last epoch's steps."),
+            Self::MeanLoss => {
+                ("mean loss", "The training loss over all epochs, which rewards falling early.")
+            }
             Self::Softmax => {
                 ("training softmax", "The cross-entropy, as the mean over the last epoch's steps.")
             }
@@ -85,7 +89,7 @@ impl Measure {
     pub(super) fn at(self, point: &Point) -> Option<f64> {
         match self {
             Self::Accuracy | Self::MeanAccuracy => point.accuracy,
-            Self::Loss => point.loss,
+            Self::Loss | Self::MeanLoss => point.loss,
             Self::Softmax => point.softmax,
             Self::HoldoutLoss | Self::Rise => point.holdout_loss,
             Self::Gap => Some(point.holdout_loss? - point.softmax?),
@@ -101,7 +105,7 @@ impl Measure {
         };
         match self {
             Self::Accuracy | Self::Loss | Self::Softmax | Self::HoldoutLoss => self.at(epochs.last()?),
-            Self::MeanAccuracy => over(epochs),
+            Self::MeanAccuracy | Self::MeanLoss => over(epochs),
             Self::Gap => quarter(4),
             Self::Rise => Some(quarter(4)? - quarter(2)?),
             Self::Spread => Some(plane::Layout::of(plane)?.spread),

@@ -44,7 +44,7 @@ pub struct Options {
     /// Keeps only the first N people
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(2..))]
     pub people: Option<u32>,
-    /// Keeps at most N images of each person, evenly spaced
+    /// Keeps at most N images of each person, evenly spaced; with a set's own split, N on each side
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(2..))]
     pub images_each: Option<u32>,
 }
@@ -93,8 +93,12 @@ impl Options {
             [self.people, self.images_each].map(|most| most.map_or(usize::MAX, |it| it as usize));
         let mut kept = vec![false; data.labels.len()];
         for own in data.by_person(0..kept.len()).iter().take(people) {
-            let count = own.len().min(each);
-            (0..count).for_each(|number| kept[own[number * own.len() / count]] = true);
+            let sides: (Vec<usize>, Vec<usize>) =
+                own.iter().partition(|&&image| data.origins[image].held_out);
+            for side in [sides.0, sides.1] {
+                let count = side.len().min(each);
+                (0..count).for_each(|number| kept[side[number * side.len() / count]] = true);
+            }
         }
         data.retain(&kept);
         data.for_training()

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 
+use super::claim::NOT_ASKED;
 use super::folder::{Folder, PLOTS, REPORT};
 use super::{ArmFindings, Findings, Judgement, Measure, Study, Verdict, plots};
 use crate::page::{self, Markup, Tone, html, section};
@@ -21,7 +22,8 @@ pub fn write(study: &Study, findings: &Findings, folder: &Folder) -> Result<()> 
     for (name, chart) in &charts {
         folder.write(&format!("{PLOTS}/{name}"), chart.svg())?;
     }
-    let count = |verdict| findings.claims.iter().filter(|it| it.verdict == verdict).count();
+    let count =
+        |verdict| findings.claims.iter().filter(|it| it.verdict == verdict && it.paper != NOT_ASKED).count();
     let verdicts = [Verdict::Supported, Verdict::Contradicted, Verdict::NotResolved, Verdict::Unmeasured];
     let body = html! {
         @if findings.runs_left > 0 {
@@ -30,6 +32,7 @@ pub fn write(study: &Study, findings: &Findings, folder: &Folder) -> Result<()> 
         @if !findings.departures.is_empty() {
             (page::warning(&format!("Measured with {}. The verdicts hold for that alone.", findings.departures.join("; "))))
         }
+        p { "Of the paper's own claims:" }
         (page::tiles(verdicts.map(|verdict| (verdict.name(), count(verdict).to_string()))))
         (section("Claims", claims(&findings.claims)))
         @if !charts.is_empty() { (section("Plots", page::charts(charts.into_iter().map(|(_, chart)| chart)))) }
@@ -95,11 +98,12 @@ fn rates(study: &Study, findings: &Findings, folder: &Folder) -> Markup {
         });
         [html! { (arm.name) }].into_iter().chain(cells).collect::<Vec<_>>()
     });
-    let seeds: Vec<String> = study.tuning_seeds().map(|seed| seed.to_string()).collect();
+    let seeds: Vec<String> = folder.tuning_seeds().map(|seed| seed.to_string()).collect();
     let body = html! {
         p {
             "The accuracy at each rate, on seeds that no verdict rests on (" (seeds.join(", ")) "). The best is in "
-            "bold, and the lower held-out loss breaks a tie. Where it is the first or last, a better one may lie beyond."
+            "bold, and the lower held-out loss breaks a tie. Where it is the first or last, a better one may lie beyond. "
+            "Splits that are drawn with different seeds share images. A set's own held-out images are never used here."
         }
         (page::table(&[&["arm"], first.rates].concat(), rows))
     };
@@ -137,7 +141,9 @@ fn method(Study { table, .. }: &Study, findings: &Findings) -> Markup {
         let chosen = own.iter().filter(|flag| words.iter().all(|other| other.contains(flag)) == shared);
         html! { @for flag in chosen { code style="white-space: nowrap" { (flag) } " " } }
     };
-    let own = findings.arms.iter().zip(&words).map(|(arm, own)| [html! { (arm.name) }, flags(own, false)]);
+    let own = findings.arms.iter().zip(&words).map(|(arm, own)| {
+        [html! { (arm.name) }, html! { (flags(own, false)) (arm.network.unwrap_or_default()) }]
+    });
     html! {
         p { "The claims are from " (table.paper) ". That paper used " (table.paper_sets) "." }
         @if findings.epochs.is_some() {
@@ -149,7 +155,8 @@ fn method(Study { table, .. }: &Study, findings: &Findings) -> Markup {
         }
         p { (table.method) }
         p {
-            "Each difference is taken seed by seed, and its interval is Student's. A claim is supported if the "
+            "Each difference is taken seed by seed, and its interval is Student's. For accuracy, the deviation is "
+            "taken as at least one held-out image. A claim is supported if the "
             "interval lies on the paper's side of zero. It is contradicted if the interval lies on the other side, or "
             "includes zero and falls short of the paper's figure. The intervals cover the choice of seed on this set "
             "alone, and are not widened for the number of claims."

@@ -10,7 +10,6 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::folder::{self, Folder, Terms};
 use super::interval::mean;
-use super::options::MAX_SEEDS;
 use super::record::Key;
 use super::table::{self, Arm, Table};
 use super::trial::{self, Trial};
@@ -27,6 +26,8 @@ pub struct Study {
     pub(super) options: Options,
     pub(super) table: Table,
     pub(super) data: Dataset,
+    /// Where the set brings its own split, rates are chosen within its training side.
+    for_tuning: Option<Dataset>,
     /// The people and images of the set before a subset was taken.
     pub(super) whole: [usize; 2],
     /// That of seed 0. All have the same size, unless the set holds copies.
@@ -54,6 +55,7 @@ pub struct Progress<'a> {
 struct Planned {
     name: String,
     key: Key,
+    is_tuning: bool,
 }
 
 impl Planned {
@@ -91,7 +93,17 @@ impl Study {
             epochs.is_none() || !split.holdout.is_empty(),
             "nobody has more than {holdout} different images, so none can be held out"
         );
-        Ok(Self { options, table, data, whole, split, holdout, epochs })
+        let tunes = table.arms.iter().any(|arm| !arm.rates.is_empty());
+        let for_tuning = (tunes && data.has_own_split()).then(|| {
+            let mut side = data.clone();
+            side.retain(&data.origins.iter().map(|origin| !origin.held_out).collect::<Vec<_>>());
+            side
+        });
+        ensure!(
+            for_tuning.iter().all(|side| !Split::new(side, holdout, 0).holdout.is_empty()),
+            "nobody has more than {holdout} different training images, so none can be held out to choose rates"
+        );
+        Ok(Self { options, table, data, for_tuning, whole, split, holdout, epochs })
     }
 
     /// Takes the runs that `out` still lacks, and brings its report and tables up to date after each. Once `stop`
@@ -104,7 +116,8 @@ impl Study {
         stop: &AtomicBool,
         mut progress: impl FnMut(Progress),
     ) -> Result<Findings> {
-        let mut folder = Folder::open(out, self.terms(device, precision))?;
+        let tuning_seeds = self.options.seeds.div_ceil(REPORTED_PER_TUNING_SEED);
+        let mut folder = Folder::open(out, self.terms(device, precision), tuning_seeds)?;
         let has_clock = self.epochs.is_none() && trial::has_clock(device, &self.data)?;
         let (started, mut worked) = (Instant::now(), 0.0);
         loop {
@@ -124,7 +137,8 @@ impl Study {
                 let left = Duration::try_from_secs_f64(seconds).ok();
                 progress(Progress { run: &next.name, number, runs, done: share, left, outcome });
             };
-            let trial = Trial::new(&next.key, device, precision, &self.data)?;
+            let data = self.for_tuning.as_ref().filter(|_| next.is_tuning).unwrap_or(&self.data);
+            let trial = Trial::new(&next.key, device, precision, data)?;
             let record = if self.epochs.is_some() {
                 trial.train(&folder, stop, |share| tell(share, None))?
             } else {
@@ -167,11 +181,12 @@ impl Study {
         let mut plan = Vec::new();
         for arm in &self.table.arms {
             for (rate, seed) in
-                arm.rates.iter().flat_map(|rate| self.tuning_seeds().map(move |seed| (rate, seed)))
+                arm.rates.iter().flat_map(|rate| folder.tuning_seeds().map(move |seed| (rate, seed)))
             {
                 plan.push(Planned {
                     name: format!("{}, trying {rate}, seed {seed}", arm.name),
                     key: self.key(arm, Some(rate), seed),
+                    is_tuning: true,
                 });
             }
         }
@@ -186,6 +201,7 @@ impl Study {
                 plan.push(Planned {
                     name: format!("{}, seed {seed}", arm.name),
                     key: self.key(arm, rate, seed),
+                    is_tuning: false,
                 });
             }
         }
@@ -200,11 +216,6 @@ impl Study {
         Some([&origins.get(image)?.name, &classes[labels[image]], classes.get(named)?])
     }
 
-    /// Past any that can be reported.
-    pub(super) fn tuning_seeds(&self) -> std::ops::Range<u32> {
-        MAX_SEEDS..MAX_SEEDS + self.options.seeds.div_ceil(REPORTED_PER_TUNING_SEED)
-    }
-
     pub(super) fn key(&self, arm: &Arm, rate: Option<&str>, seed: u32) -> Key {
         let length = self.epochs.map(|epochs| format!("--epochs {epochs} --holdout {}", self.holdout));
         let [length, rate] = [length, rate.map(|rate| format!("--lr {rate}"))].map(Option::unwrap_or_default);
@@ -214,7 +225,7 @@ impl Study {
 
     /// The mean accuracy and held-out loss at `rate` over the tuning seeds, once those are done.
     pub(super) fn tried(&self, arm: &Arm, rate: &str, folder: &Folder) -> Option<(f64, f64)> {
-        let runs = self.tuning_seeds().map(|seed| folder.run(&self.key(arm, Some(rate), seed)));
+        let runs = folder.tuning_seeds().map(|seed| folder.run(&self.key(arm, Some(rate), seed)));
         let runs: Vec<_> = runs.collect::<Option<_>>()?;
         let over = |measure: Measure| mean(runs.iter().map(|run| measure.of(run).unwrap_or(f64::INFINITY)));
         over(Measure::Accuracy).zip(over(Measure::HoldoutLoss))

@@ -69,6 +69,16 @@ pub enum Build {
     Plane,
 }
 
+impl Build {
+    pub fn describe(self) -> Option<&'static str> {
+        match self {
+            Self::AsFlagged => None,
+            Self::DampedStart => Some("from the starting weights of lightcnn29"),
+            Self::Plane => Some("the small 2-D network in place of --model"),
+        }
+    }
+}
+
 /// Joins lists of `--flag value` into one line of `--flag=value`, in a fixed order. The last value of a flag counts.
 pub fn merge(lists: &[&str]) -> String {
     let words: Vec<&str> = lists.iter().flat_map(|list| list.split_whitespace()).collect();

@@ -189,7 +189,7 @@ mod tests {
     #[test]
     fn a_run_that_diverges_is_recorded_as_guessing() {
         let out = tempfile::tempdir().unwrap();
-        let folder = Folder::open(out.path(), Terms::new()).unwrap();
+        let folder = Folder::open(out.path(), Terms::new(), 1).unwrap();
         let train = |trial: Trial| trial.train(&folder, &AtomicBool::new(false), |_| {}).unwrap();
         let record = with_trial("--epochs=3 --lr=1000", Build::AsFlagged, train);
         assert_eq!((record.diverged, record.epochs.len()), (Some(2), 3));

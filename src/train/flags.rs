@@ -46,7 +46,7 @@ pub struct StepFlags {
     /// The loss [default: joint]
     #[arg(long, ignore_case = true, help_heading = LOSS)]
     pub loss: Option<LossKind>,
-    /// The optimizer [default: adam]
+    /// The optimizer [default: adam; improved-adam for a ResNet with --init]
     #[arg(long, ignore_case = true, help_heading = OPTIMIZER)]
     pub optimizer: Option<OptimizerKind>,
 }

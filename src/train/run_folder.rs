@@ -27,6 +27,8 @@ const PREVIOUS: &str = "checkpoint-previous.safetensors";
 const RESULT: &str = "finished.json";
 /// Written last: a run that has it is finished.
 pub(crate) const MODEL: &str = "model.safetensors";
+/// Marks the folder of an experiment, which has a report and a checkpoint of its own.
+pub(crate) const STUDY: &str = "runs.json";
 const LOCK: &str = ".lock";
 
 pub struct RunFolder {
@@ -41,6 +43,10 @@ impl RunFolder {
     /// Fails if `path` is a file or holds a run. It writes nothing, so it can come before slow work.
     pub fn check_free(path: &Path) -> Result<()> {
         ensure!(path.is_dir() || !path.exists(), "{path:?} is not a folder: give another --out");
+        ensure!(
+            !path.join(STUDY).exists(),
+            "{path:?} holds an experiment ({STUDY} is there): give another --out"
+        );
         for name in [MODEL, CONFIG, METRICS, IMAGES, CHECKPOINT, PREVIOUS, RESULT, TIMINGS, MISNAMED] {
             let or_resume = if name == CONFIG { ", or add --resume to go on with it" } else { "" };
             let is_taken = path.join(name).symlink_metadata().is_ok();
@@ -73,21 +79,7 @@ impl RunFolder {
     }
 
     fn lock(path: &Path, report: fn(&str)) -> Result<Self> {
-        let file = File::options().write(true).create(true).truncate(false).open(path.join(LOCK));
-        let file = file.with_context(|| format!("cannot write to {path:?}"))?;
-        match file.try_lock() {
-            Ok(()) => whole_file::sweep(path),
-            Err(TryLockError::WouldBlock) => {
-                bail!(
-                    "{path:?} already holds a run, and another process has it locked: wait for that one, or stop it"
-                )
-            }
-            Err(TryLockError::Error(error)) => {
-                report(&format!(
-                    "cannot lock {path:?} ({error}): see to it that no other process uses this run"
-                ));
-            }
-        }
+        let file = lock_folder(path, report)?;
         Ok(Self { path: path.into(), report, _lock: Some(file) })
     }
 
@@ -205,6 +197,24 @@ impl RunFolder {
     pub fn result<T: DeserializeOwned>(&self) -> Result<Option<T>> {
         Ok(read_lines(&self.path.join(RESULT))?.and_then(|mut lines| lines.pop()))
     }
+}
+
+/// Keeps other processes out of the folder for as long as the file is open.
+pub(crate) fn lock_folder(path: &Path, report: fn(&str)) -> Result<File> {
+    let file = File::options().write(true).create(true).truncate(false).open(path.join(LOCK));
+    let file = file.with_context(|| format!("cannot write to {path:?}"))?;
+    match file.try_lock() {
+        Ok(()) => whole_file::sweep(path),
+        Err(TryLockError::WouldBlock) => {
+            bail!(
+                "{path:?} already holds a run, and another process has it locked: wait for that one, or stop it"
+            )
+        }
+        Err(TryLockError::Error(error)) => {
+            report(&format!("cannot lock {path:?} ({error}): see to it that no other process uses this run"));
+        }
+    }
+    Ok(file)
 }
 
 fn read_lines<T: DeserializeOwned>(path: &Path) -> Result<Option<Vec<T>>> {

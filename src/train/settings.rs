@@ -166,7 +166,7 @@ impl Settings {
         lmrn.take("levels", &mut flags.step.levels, &mut architecture.levels);
 
         let usual = Recipe::default();
-        let optimizer = optimizer(&mut flags, &mut sieve);
+        let optimizer = optimizer(model, &mut flags, &mut sieve);
         let mut recipe = Recipe {
             loss: loss(&mut flags, &mut sieve),
             optimizer,
@@ -227,9 +227,11 @@ fn loss(flags: &mut Flags, sieve: &mut Sieve) -> Loss {
     loss
 }
 
-fn optimizer(flags: &mut Flags, sieve: &mut Sieve) -> Optimizer {
+fn optimizer(model: Model, flags: &mut Flags, sieve: &mut Sieve) -> Optimizer {
     use OptimizerKind::{Adam, ImprovedAdam, Sgd};
-    let kind = *flags.step.optimizer.get_or_insert(Adam);
+    // ImageNet's weights are large, and need its longer steps.
+    let usual = if model.is_resnet() && flags.init.is_some() { ImprovedAdam } else { Adam };
+    let kind = *flags.step.optimizer.get_or_insert(usual);
     let mut optimizer = Optimizer::new(kind);
     optimizer.weight_decay = *flags.weight_decay.get_or_insert(optimizer.weight_decay);
     sieve
@@ -265,6 +267,8 @@ mod tests {
     fn each_model_brings_its_own_recipe() {
         let of = |model| recipe(StepFlags { model: Some(model), ..StepFlags::default() }, Flags::default());
         assert_eq!([of(Model::Resnet18New), of(Model::Resnet18)], [Recipe::default(); 2]);
+        let tuning = recipe(StepFlags::default(), Flags { init: Some("model".into()), ..Flags::default() });
+        assert_eq!((tuning.optimizer.kind, tuning.rate), (OptimizerKind::ImprovedAdam, 2e-4));
         let length = Length::AtLeast { epochs: 14, steps: 400 };
         for model in Model::ALL.into_iter().filter(|model| !model.is_resnet()) {
             assert_eq!(of(model), Recipe { rate: 2e-4, length, ..Recipe::default() });
