@@ -43,7 +43,7 @@ def faces(folder: Path, model: Path) -> ImageFolder:
 
 
 def pytorch(model: Path, compiled: bool) -> Embed:
-    network = load_model(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network = load_model(model).to(memory_format=torch.channels_last)
     embed = torch.compile(network.embed, options={"freezing": True}) if compiled else network.embed
     return lambda pixels: embed(pixels.contiguous(memory_format=torch.channels_last))
 
