@@ -43,7 +43,7 @@ pub struct StepFlags {
     #[arg(long, value_name = "HxWxC")]
     #[serde(serialize_with = "as_text")]
     pub input: Option<Shape>,
-    /// The loss [default: joint]
+    /// The loss [default: joint, with lighter weights than when it is named]
     #[arg(long, ignore_case = true, help_heading = LOSS)]
     pub loss: Option<LossKind>,
     /// The optimizer [default: adam; improved-adam for a ResNet with --init]
@@ -101,10 +101,10 @@ pub struct Flags {
     #[serde(skip)]
     pub tuned: Option<Tuned>,
 
-    /// The weight of the center term [default: 1; 0.1 with --loss center]
+    /// The weight of the center term [default: 1; 8 with --loss joint, 0.1 with --loss center]
     #[arg(long, value_name = "WEIGHT", help_heading = LOSS)]
     pub center_weight: Option<f64>,
-    /// The weight of the joint loss's triplet term and penalty [default: 1]
+    /// The weight of the joint loss's triplet term and penalty [default: 1; 6 with --loss joint]
     #[arg(long, value_name = "WEIGHT", help_heading = LOSS)]
     pub triplet_weight: Option<f64>,
     /// The triplet term's margin [default: 0.2]

@@ -205,13 +205,15 @@ fn length(model: Model, flags: &mut Flags) -> Length {
 
 fn loss(flags: &mut Flags, sieve: &mut Sieve) -> Loss {
     use LossKind::{Center, Joint, Softmax, Triplet};
-    let kind = *flags.step.loss.get_or_insert(Joint);
-    let mut loss = match kind {
-        Joint => Recipe::default().loss,
-        Softmax => Loss::SOFTMAX,
-        Center => Loss::CENTER,
-        Triplet => Loss::TRIPLET,
+    // A loss that is asked for by name is the paper's.
+    let mut loss = match flags.step.loss {
+        None => Recipe::default().loss,
+        Some(Joint) => Loss::JOINT,
+        Some(Softmax) => Loss::SOFTMAX,
+        Some(Center) => Loss::CENTER,
+        Some(Triplet) => Loss::TRIPLET,
     };
+    let kind = *flags.step.loss.get_or_insert(Joint);
     sieve
         .only(matches!(kind, Joint | Center), "--loss joint or center")
         .take("center-weight", &mut flags.center_weight, &mut loss.center_weight)
@@ -267,6 +269,8 @@ mod tests {
     fn each_model_brings_its_own_recipe() {
         let of = |model| recipe(StepFlags { model: Some(model), ..StepFlags::default() }, Flags::default());
         assert_eq!([of(Model::Resnet18New), of(Model::Resnet18)], [Recipe::default(); 2]);
+        let named = StepFlags { loss: Some(LossKind::Joint), ..StepFlags::default() };
+        assert_eq!(recipe(named, Flags::default()).loss, Loss::JOINT);
         let tuning = recipe(StepFlags::default(), Flags { init: Some("model".into()), ..Flags::default() });
         assert_eq!((tuning.optimizer.kind, tuning.rate), (OptimizerKind::ImprovedAdam, 2e-4));
         let length = Length::AtLeast { epochs: 14, steps: 400 };
