@@ -42,7 +42,11 @@ pub struct RunFolder {
 impl RunFolder {
     /// Fails if `path` is a file or holds a run. It writes nothing, so it can come before slow work.
     pub fn check_free(path: &Path) -> Result<()> {
-        ensure!(path.is_dir() || !path.exists(), "{path:?} is not a folder: give another --out");
+        // One look, since another process may make the folder between two.
+        ensure!(
+            path.metadata().ok().is_none_or(|found| found.is_dir()),
+            "{path:?} is not a folder: give another --out"
+        );
         ensure!(
             !path.join(STUDY).exists(),
             "{path:?} holds an experiment ({STUDY} is there): give another --out"
