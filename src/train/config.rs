@@ -249,8 +249,8 @@ mod tests {
         let usual = Settings::new(flags("")).unwrap().to_toml(None).unwrap();
         for (file, line, length) in [
             (&*usual, "--epochs 3", Length::Epochs(3)),
-            (&usual, "--min-steps 7", Length::AtLeast { epochs: 10, steps: 7 }),
-            ("steps = 5", "--min-steps 7", Length::AtLeast { epochs: 10, steps: 7 }),
+            (&usual, "--min-steps 7", Length::AtLeast { epochs: 20, steps: 7 }),
+            ("steps = 5", "--min-steps 7", Length::AtLeast { epochs: 20, steps: 7 }),
         ] {
             assert_eq!(settings(file, line).unwrap().recipe.length, length, "{line}");
         }

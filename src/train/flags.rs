@@ -65,7 +65,7 @@ pub struct Flags {
     #[command(flatten)]
     #[serde(flatten)]
     pub step: StepFlags,
-    /// Passes over the training images [default: 10 for ResNet, else 14, and more to reach --min-steps]
+    /// Passes over the training images [default: 20 for ResNet, else 14, and more to reach --min-steps]
     #[arg(long, value_name = "N", conflicts_with = "steps")]
     pub epochs: Option<u32>,
     /// Adds whole epochs until the run has this many steps [default: 400 without --epochs]

@@ -128,7 +128,7 @@ impl Range {
 }
 
 impl Recipe {
-    pub(super) const USUAL_EPOCHS: u32 = 10;
+    pub(super) const USUAL_EPOCHS: u32 = 20;
     pub(super) const USUAL_MIN_STEPS: u32 = 400;
 
     /// Names, by its flag, the first value that is out of range.
