@@ -1,13 +1,14 @@
 //! From images to embeddings, a few batches at a time.
 
 use anyhow::{Result, ensure};
-use ndarray::{Array2, ArrayView1, ArrayViewMut1};
+use ndarray::{Array2, ArrayView1};
 use rayon::prelude::*;
 
 use crate::backend::{Device, Session};
 use crate::data::{Framing, Images, Origin, Progress, Template, Unreadable};
 use crate::files::SavedModel;
 use crate::tape::{ImageSet, Job, Loss, Objective, Optimizer, OptimizerKind, Placement, Precision, Sample};
+use crate::train::scoring::scale_to_unit_length;
 
 /// The pixels in a batch: enough to keep the device busy, and few enough that one image is still quick.
 const BATCH_PIXELS: usize = 1 << 17;
@@ -212,12 +213,6 @@ impl Embedded {
     pub fn scale_to_unit_length(&mut self) {
         self.rows.rows_mut().into_iter().for_each(scale_to_unit_length);
     }
-}
-
-/// A vector of zeros stays as it is.
-pub fn scale_to_unit_length(mut vector: ArrayViewMut1<f32>) {
-    let length = vector.dot(&vector).sqrt();
-    vector /= length.max(Loss::SMALLEST_LENGTH as f32);
 }
 
 /// The similarity of two embeddings of any length, from −1 to 1.

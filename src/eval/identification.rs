@@ -10,6 +10,7 @@ use serde::Serialize;
 use super::{Embedded, Overlap, Trained, scale_to_unit_length};
 use crate::data::Images;
 use crate::files::{LinearClassifier, SavedModel};
+use crate::train::scoring::best_class;
 
 /// The images whose scores are held at once, on each thread.
 const IMAGES_AT_ONCE: usize = 64;
@@ -188,8 +189,7 @@ impl<'a> Identification<'a> {
 
 fn best_and_rank(scores: ArrayView1<f32>, own: usize) -> (usize, usize) {
     let beats = |a: usize, b: usize| scores[a] > scores[b] || (scores[a] == scores[b] && a < b);
-    let best = (0..scores.len()).fold(0, |best, class| if beats(class, best) { class } else { best });
-    (best, 1 + (0..scores.len()).filter(|&class| beats(class, own)).count())
+    (best_class(scores), 1 + (0..scores.len()).filter(|&class| beats(class, own)).count())
 }
 
 #[test]

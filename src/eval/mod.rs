@@ -12,8 +12,9 @@ mod pairs;
 mod roc;
 mod verification;
 
+pub use crate::train::scoring::scale_to_unit_length;
 pub use calibration::{Calibration, Strangers};
-pub use embedder::{Embedded, Embedder, Views, cosine, scale_to_unit_length};
+pub use embedder::{Embedded, Embedder, Views, cosine};
 pub use features::{paths_beside, save_feat_tree, save_npy};
 pub use gallery::{Enrolment, Gallery};
 pub use identification::{Answer, Confusion, Identification, Method};

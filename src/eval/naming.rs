@@ -7,6 +7,7 @@ use rayon::prelude::*;
 use super::cosine;
 use super::roc::allowed_accepts;
 use crate::files::SavedModel;
+use crate::train::scoring::best_class;
 
 /// The faces whose scores are held at once, on each thread.
 const FACES_AT_ONCE: usize = 64;
@@ -24,8 +25,7 @@ pub fn nearest_classes<'a>(model: &'a SavedModel, embeddings: ArrayView2<f32>) -
     let name = |faces: ArrayView2<f32>| -> Vec<Match> {
         let scores = classifier.scores(faces);
         let each = faces.rows().into_iter().zip(scores.rows()).map(|(face, scores)| {
-            let best = (0..scores.len())
-                .fold(0, |best, class| if scores[class] > scores[best] { class } else { best });
+            let best = best_class(scores);
             Match { name: &model.classes[best], similarity: cosine(face, classifier.weight.row(best)) }
         });
         each.collect()

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::options::MAX_SEEDS;
 use super::record::{Key, Record};
 use crate::files::whole_file;
-use crate::train::run_folder::{CONFIG, STUDY as RUNS, lock_folder};
+use crate::train::run_folder::{CONFIG, STUDY as RUNS, check_no_file, lock_folder};
 
 pub const REPORT: &str = "report.html";
 pub const RESULTS: &str = "results.csv";
@@ -31,7 +31,7 @@ struct Saved {
     version: u32,
     terms: Terms,
     /// Fixed at the start, so that adding seeds cannot move a best rate.
-    tuning_seeds: Option<u32>,
+    tuning_seeds: u32,
     runs: Vec<(Key, Record)>,
 }
 
@@ -50,12 +50,12 @@ impl Folder {
             ensure!(!is_foreign, "{path:?} holds a {name} that belongs to no experiment: give another --out");
         }
         ensure!(!path.join(CONFIG).exists(), "{path:?} holds a run of train: give another --out");
-        ensure!(path.is_dir() || !path.exists(), "{path:?} is not a folder: give another --out");
+        check_no_file(path)?;
         fs::create_dir_all(path).with_context(|| format!("cannot write to {path:?}"))?;
         let lock = lock_folder(path, |_| {})?;
         let mut folder = Self {
             path: path.into(),
-            saved: Saved { version: VERSION, terms, tuning_seeds: Some(tuning_seeds), runs: Vec::new() },
+            saved: Saved { version: VERSION, terms, tuning_seeds, runs: Vec::new() },
             _lock: lock,
         };
         match runs.exists() {
@@ -85,7 +85,7 @@ impl Folder {
             self.path,
             changes.join("; ")
         );
-        self.saved = Saved { tuning_seeds: saved.tuning_seeds.or(self.saved.tuning_seeds), ..saved };
+        self.saved = saved;
         Ok(())
     }
 
@@ -95,7 +95,7 @@ impl Folder {
 
     /// Past any that can be reported.
     pub fn tuning_seeds(&self) -> Range<u32> {
-        MAX_SEEDS..MAX_SEEDS + self.saved.tuning_seeds.unwrap_or(1).clamp(1, MAX_SEEDS)
+        MAX_SEEDS..MAX_SEEDS + self.saved.tuning_seeds.clamp(1, MAX_SEEDS)
     }
 
     pub fn run(&self, key: &Key) -> Option<&Record> {

@@ -14,7 +14,7 @@ mod profile;
 mod recipe;
 pub(crate) mod run_folder;
 mod saving;
-mod scoring;
+pub(crate) mod scoring;
 mod settings;
 mod sheet;
 mod trainer;

@@ -42,11 +42,7 @@ pub struct RunFolder {
 impl RunFolder {
     /// Fails if `path` is a file or holds a run. It writes nothing, so it can come before slow work.
     pub fn check_free(path: &Path) -> Result<()> {
-        // One look, since another process may make the folder between two.
-        ensure!(
-            path.metadata().ok().is_none_or(|found| found.is_dir()),
-            "{path:?} is not a folder: give another --out"
-        );
+        check_no_file(path)?;
         ensure!(
             !path.join(STUDY).exists(),
             "{path:?} holds an experiment ({STUDY} is there): give another --out"
@@ -201,6 +197,15 @@ impl RunFolder {
     pub fn result<T: DeserializeOwned>(&self) -> Result<Option<T>> {
         Ok(read_lines(&self.path.join(RESULT))?.and_then(|mut lines| lines.pop()))
     }
+}
+
+/// It takes one look, since another process may make the folder between two.
+pub(crate) fn check_no_file(path: &Path) -> Result<()> {
+    ensure!(
+        path.metadata().ok().is_none_or(|found| found.is_dir()),
+        "{path:?} is not a folder: give another --out"
+    );
+    Ok(())
 }
 
 /// Keeps other processes out of the folder for as long as the file is open.

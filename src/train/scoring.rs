@@ -21,8 +21,7 @@ impl Marks {
     pub fn new(Inferred { embeddings, logits }: Inferred, samples: &[Sample]) -> Self {
         let (mut entropy, mut misnamed) = (0.0, Vec::new());
         for (row, sample) in logits.chunks_exact(logits.len() / samples.len()).zip(samples) {
-            let named =
-                (1..row.len()).fold(0, |best, class| if row[class] > row[best] { class } else { best });
+            let named = best_class(row.into());
             let below_top = |logit: f32| f64::from(logit) - f64::from(row[named]);
             let sum: f64 = row.iter().map(|&logit| below_top(logit).exp()).sum();
             entropy += sum.ln() - below_top(row[sample.label as usize]);
@@ -34,6 +33,11 @@ impl Marks {
         let accuracy = Some((count - misnamed.len() as f64) / count);
         Self { accuracy, cross_entropy: Some(entropy / count), misnamed, embeddings }
     }
+}
+
+/// The position of the highest score. A tie goes to the first.
+pub fn best_class(scores: ArrayView1<f32>) -> usize {
+    (1..scores.len()).fold(0, |best, class| if scores[class] > scores[best] { class } else { best })
 }
 
 /// The linear layer that turns a network's embedding into its logits.
@@ -96,7 +100,8 @@ impl ClassMeans {
     }
 }
 
-fn scale_to_unit_length(mut vector: ArrayViewMut1<f32>) {
+/// A vector of zeros stays as it is.
+pub fn scale_to_unit_length(mut vector: ArrayViewMut1<f32>) {
     let length = vector.dot(&vector).sqrt();
     vector /= length.max(Loss::SMALLEST_LENGTH as f32);
 }
