@@ -4,7 +4,9 @@ mod choices;
 mod cpu;
 mod cuda;
 mod device;
+mod inference;
 mod inspect;
+mod parameters;
 pub mod reference;
 mod session;
 mod snapshot;
@@ -18,7 +20,8 @@ pub use choices::Choices;
 pub(crate) use cpu::Magnitudes;
 pub use cuda::{Choice, Kernels, Tuned, Tuner, Untimed, serve_tuner};
 pub use device::{Device, DeviceChoice};
-pub use session::{Inferred, NonFinite, Session};
+pub use inference::Inferred;
+pub use session::{NonFinite, Session};
 pub use snapshot::{HostTensor, NamedTensors, Snapshot};
 
 /// A plan's memory and code on one device. Calls take effect in order.

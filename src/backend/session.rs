@@ -8,13 +8,12 @@ use anyhow::{Context, Result, ensure};
 use bytemuck::Pod;
 use half::bf16;
 use half::slice::HalfFloatSliceExt;
-use rayon::prelude::*;
 
 use super::{Device, Executor, Tuned};
 use crate::tape::instruction::Tensor;
 use crate::tape::{
-    Buffer, Element, FEED_SLOTS, Job, LossTerms, Network, OptimizerKind, Phase, Plan, RateMemory, Role,
-    Sample, StepRates, StepState, Weights,
+    Buffer, Element, FEED_SLOTS, Job, LossTerms, Network, OptimizerKind, Phase, Plan, RateMemory, Sample,
+    StepRates, StepState, Weights,
 };
 
 /// The error of a step whose loss or gradient was not finite. That step and later ones changed no weight.
@@ -43,13 +42,6 @@ impl fmt::Display for NonFinite {
 }
 
 impl std::error::Error for NonFinite {}
-
-/// One row of each for every sample.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Inferred {
-    pub embeddings: Vec<f32>,
-    pub logits: Vec<f32>,
-}
 
 pub struct Session {
     pub(super) network: Network,
@@ -82,18 +74,6 @@ impl Session {
         session.set_weights(weights)?;
         session.write(plan.images, images)?;
         Ok(session)
-    }
-
-    /// Replaces the weights that training works on, and the running statistics.
-    pub fn set_weights(&mut self, weights: &[Vec<f32>]) -> Result<()> {
-        let sizes = self.network.parameters().iter().map(|parameter| parameter.elements());
-        ensure!(weights.iter().map(Vec::len).eq(sizes), "the weights do not fit the network");
-        let (set, statistics) = (self.plan.weights, self.plan.statistics);
-        let trained = self.flatten(weights, set.exact, |role| role != Role::Statistic);
-        for buffer in [set.exact].into_iter().chain(set.rounded) {
-            self.write_floats(buffer, &trained)?;
-        }
-        self.write_floats(statistics, &self.flatten(weights, statistics, |role| role == Role::Statistic))
     }
 
     /// Replaces the first of the job's images.
@@ -175,31 +155,8 @@ impl Session {
         Ok(self.read(self.plan.feed.state)?[0])
     }
 
-    /// Runs any number of samples through the network as it would be saved now, with no dropout.
-    pub fn infer(&mut self, samples: &[Sample]) -> Result<Inferred> {
-        let widths = [self.network.embedding(), self.network.logits()].map(|value| self.network.shape(value));
-        let mut outputs = [Vec::new(), Vec::new()];
-        self.run(Phase::Settle)?;
-        for part in samples.chunks(self.plan.job.batch) {
-            let batch: Vec<Sample> = part.iter().cycle().take(self.plan.job.batch).copied().collect();
-            self.send_samples(&batch)?;
-            self.run(Phase::Infer)?;
-            for ((output, tensor), shape) in outputs.iter_mut().zip(self.plan.inferred).zip(widths) {
-                output.extend(&self.read_tensor(tensor, shape.channels)?[..part.len() * shape.elements()]);
-            }
-        }
-        let [embeddings, logits] = outputs;
-        Ok(Inferred { embeddings, logits })
-    }
-
-    /// The weights to save: without improved Adam's look-ahead, and with the running statistics.
-    pub fn weights(&mut self) -> Result<Weights> {
-        self.run(Phase::Settle)?;
-        self.read_parameters(self.plan.settled)
-    }
-
     /// Returns the device's counters, with the slot back at the first of the samples.
-    fn send_samples(&mut self, samples: &[Sample]) -> Result<StepState> {
+    pub(super) fn send_samples(&mut self, samples: &[Sample]) -> Result<StepState> {
         let (images, classes) =
             (self.plan.job.images.map_or(usize::MAX, |set| set.count), self.network.classes());
         for sample in samples {
@@ -225,33 +182,6 @@ impl Session {
             first_correction: correction(first),
             second_correction: correction(second),
         }
-    }
-
-    /// Lays the parameters that `buffer` holds out as the device does.
-    pub(super) fn flatten(&self, weights: &[Vec<f32>], buffer: Buffer, holds: fn(Role) -> bool) -> Vec<f32> {
-        let mut flat = vec![0.0; buffer.len];
-        for ((parameter, layout), values) in
-            self.network.parameters().iter().zip(self.plan.layouts()).zip(weights)
-        {
-            if holds(parameter.role) {
-                layout.for_each(|index, position| flat[position] = values[index]);
-            }
-        }
-        flat
-    }
-
-    /// Splits a flat buffer into PyTorch's layouts, and fills in the running statistics.
-    pub(super) fn read_parameters(&mut self, trained: Buffer) -> Result<Weights> {
-        let (trained, statistics) = (self.read_floats(trained)?, self.read_floats(self.plan.statistics)?);
-        let parameters = self.network.parameters().par_iter().zip(self.plan.layouts());
-        Ok(parameters
-            .map(|(parameter, layout)| {
-                let flat = if parameter.role == Role::Statistic { &statistics } else { &trained };
-                let mut values = vec![0.0; parameter.elements()];
-                layout.for_each(|index, position| values[index] = flat[position]);
-                values
-            })
-            .collect())
     }
 
     /// Reads the first `channels` of each pixel, which leaves out the padding.

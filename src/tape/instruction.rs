@@ -7,7 +7,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Buffer, ImageSet, Loss, Normalisation, Optimizer, Shape, Window};
+pub use super::loss::{Distances, LossInput, Losses};
+use super::{Buffer, ImageSet, Normalisation, Optimizer, Shape, Window};
 
 /// A batch of activations or of their gradients. `shape` counts the padding channels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -226,35 +227,6 @@ pub struct Dropout {
     pub rate: f64,
     pub site: u32,
     pub output: Buffer,
-}
-
-/// One row a sample, and the buffer that receives the loss's gradient by it.
-#[derive(Clone, Copy, Debug)]
-pub struct LossInput {
-    pub values: Tensor,
-    pub gradient: Buffer,
-}
-
-/// The terms on distances between embeddings.
-#[derive(Clone, Copy, Debug)]
-pub struct Distances {
-    pub embedding: LossInput,
-    /// One f32 row a class, as wide as a row of the embedding. Moved after the loss is taken.
-    pub centres: Buffer,
-    /// A byte a class: 1 once its centre has moved.
-    pub moved: Buffer,
-    /// Receives one [`super::Mined`] a sample.
-    pub mined: Buffer,
-}
-
-/// Writes the slot's loss terms and the loss's gradients, and marks the step failed if the total is not finite.
-#[derive(Clone, Copy, Debug)]
-pub struct Losses {
-    pub loss: Loss,
-    /// The logits past this many are padding.
-    pub classes: usize,
-    pub logits: Option<LossInput>,
-    pub distances: Option<Distances>,
 }
 
 /// The optimizer, over the flat f32 buffers. It changes no weight if the step has failed or any gradient is

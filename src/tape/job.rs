@@ -5,7 +5,7 @@ use std::fmt;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use super::{Element, Placement, Shape};
+use super::{Element, Loss, Placement, Shape};
 
 /// The type of activations and of the weights that multiply them. Sums and master weights are always f32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
@@ -30,47 +30,6 @@ impl fmt::Display for Precision {
             Precision::Bf16 => "bf16",
             Precision::F32 => "f32",
         })
-    }
-}
-
-/// A weighted sum of the terms in [`super::LossTerms`].
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Loss {
-    pub softmax_weight: f64,
-    pub center_weight: f64,
-    pub triplet_weight: f64,
-    pub penalty_weight: f64,
-    pub margin: f64,
-    pub center_rate: f64,
-    /// Takes distances between the raw embeddings, not those scaled to unit length.
-    pub raw_features: bool,
-}
-
-impl Loss {
-    /// An embedding is divided by its length or by this, whichever is larger.
-    pub const SMALLEST_LENGTH: f64 = 1e-12;
-
-    pub const JOINT: Self = Self {
-        softmax_weight: 1.0,
-        center_weight: 8.0,
-        triplet_weight: 6.0,
-        penalty_weight: 6.0,
-        margin: 0.2,
-        center_rate: 0.5,
-        raw_features: false,
-    };
-    pub const SOFTMAX: Self =
-        Self { center_weight: 0.0, triplet_weight: 0.0, penalty_weight: 0.0, ..Self::JOINT };
-    pub const CENTER: Self = Self { center_weight: 0.1, ..Self::SOFTMAX };
-    pub const TRIPLET: Self = Self { softmax_weight: 0.0, triplet_weight: 1.0, ..Self::SOFTMAX };
-
-    pub fn uses_logits(&self) -> bool {
-        self.softmax_weight != 0.0
-    }
-
-    /// If so, all three distance terms are measured and the centres move, whatever each one's weight.
-    pub fn uses_embedding(&self) -> bool {
-        [self.center_weight, self.triplet_weight, self.penalty_weight] != [0.0; 3]
     }
 }
 

@@ -10,6 +10,7 @@ mod fusion;
 pub mod instruction;
 mod job;
 mod layout;
+mod loss;
 mod memory;
 mod op;
 mod parameter;
@@ -19,8 +20,9 @@ mod record;
 
 pub use feed::{FEED_SLOTS, LossTerms, Mined, Noise, Sample, StepRates, StepState};
 pub use forward::Selection;
-pub use job::{ImageSet, Job, Loss, Objective, Optimizer, OptimizerKind, Precision, RateMemory};
+pub use job::{ImageSet, Job, Objective, Optimizer, OptimizerKind, Precision, RateMemory};
 pub use layout::{CHANNEL_MULTIPLE, ParameterLayout};
+pub use loss::Loss;
 pub use memory::{Allocation, Buffer, Element, Place, Placement};
 pub(crate) use memory::{MemoryMap, Storages};
 pub use op::{NORM_EPSILON, NORM_MOMENTUM, Node, NormParameters, Normalisation, Op, Shape, Value, Window};

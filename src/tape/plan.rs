@@ -8,13 +8,13 @@ use anyhow::{Result, ensure};
 use super::backward::Gradients;
 use super::forward::Forward;
 use super::fusion::fuse;
-use super::instruction::{Distances, Feed, Instruction, LossInput, Losses, Settle, Tensor, Update};
+use super::instruction::{Distances, Feed, Instruction, Settle, Tensor, Update};
 use super::layout::{Layouts, padded};
 use super::memory::{MemoryMap, Storages};
 use super::{
-    Allocation, Buffer, Element, FEED_SLOTS, Job, Loss, LossTerms, Mined, Network, Objective, Op,
-    OptimizerKind, ParameterId, ParameterLayout, Place, Precision, RateMemory, Sample, Selection, Shape,
-    StepRates, StepState, Value,
+    Allocation, Buffer, Element, FEED_SLOTS, Job, LossTerms, Network, Objective, Op, OptimizerKind,
+    ParameterId, ParameterLayout, Place, Precision, RateMemory, Sample, Selection, Shape, StepRates,
+    StepState, Value,
 };
 
 /// Kernels index a tensor with 32 bits.
@@ -317,39 +317,6 @@ impl<'a> Builder<'a> {
             exact: flat(Element::F32),
             rounded: (self.job.precision == Precision::Bf16).then(|| flat(Element::Bf16)),
         }
-    }
-
-    fn losses(
-        &mut self,
-        loss: Loss,
-        forward: &Forward,
-        gradients: &mut Gradients,
-    ) -> Result<Option<Distances>> {
-        let (embedding, logits, classes) =
-            (self.network.embedding(), self.network.logits(), self.network.classes());
-        for (name, output) in [("embedding", embedding), ("logits", logits)] {
-            let shape = self.network.shape(output);
-            ensure!(shape.pixels() == 1, "the network's {name} must be a vector, not a map of {shape}");
-        }
-        let mut input = |value| {
-            let values = forward.tensors[&value];
-            LossInput { values, gradient: self.tensor(values.shape).buffer }
-        };
-        let inputs =
-            [loss.uses_logits().then(|| input(logits)), loss.uses_embedding().then(|| input(embedding))];
-        let distances = inputs[1].map(|embedding| Distances {
-            embedding,
-            centres: self.storages.persistent(Element::F32, classes * embedding.values.shape.channels),
-            moved: self.storages.persistent(Element::Byte, classes),
-            mined: self.storages.transient(Element::Byte, self.job.batch * size_of::<Mined>()),
-        });
-        self.emit(Instruction::Losses(Losses { loss, classes, logits: inputs[0], distances }));
-        for (value, input) in [logits, embedding].into_iter().zip(inputs) {
-            if let Some(LossInput { values, gradient }) = input {
-                self.accumulate(gradients, value, Tensor { buffer: gradient, ..values });
-            }
-        }
-        Ok(distances)
     }
 
     /// Returns the velocity, if the optimizer looks ahead.
