@@ -1,5 +1,6 @@
-// The loss terms, their mining, their gradients and the centres. One block takes one sample, but in
+// The loss terms, their mining and their gradients. One block takes one sample, but in
 // `loss_tally`. The kernels run in the order in which they stand here.
+#include "centres.cuh"
 #include "feed.cuh"
 #include "reduce.cuh"
 
@@ -22,15 +23,16 @@ struct LossArguments {
     T* logit_gradient;
     const T* embeddings;
     T* embedding_gradient;
-    float* centres;
-    uint8_t* moved;
+    const float* centres;
+    const uint8_t* moved;
     Mined* mined;
+    float* rows;
     // Scratch with one row a sample: the features f, f minus its centre, and the gradient by f.
     float *features, *offsets, *feature_gradient;
     SampleTerms* terms;
     HingeWeights* hinge_weights;
     int batch, classes, logit_pitch, width;
-    float softmax_weight, center_weight, triplet_weight, penalty_weight, margin, center_rate, smallest_length;
+    float softmax_weight, center_weight, triplet_weight, penalty_weight, margin, smallest_length;
     int raw_features;
 
     DEVICE uint32_t label(int sample) const { return feed.current_samples(batch)[sample].label; }
@@ -64,7 +66,10 @@ DEVICE void scale_features(const LossArguments<T>& a) {
         squares += embedding(column) * embedding(column);
     const float length = a.raw_features ? 1.0f : fmaxf(sqrtf(block_reduce(squares)), a.smallest_length);
     const float* centre = a.centres + a.label(blockIdx.x) * a.width;
+    const CentreRows rows = {a.rows, a.width};
+    if (threadIdx.x == 0) rows.header(blockIdx.x) = {a.label(blockIdx.x), length};
     for (int column = threadIdx.x; column < a.width; column += BLOCK) {
+        rows.embedding(blockIdx.x)[column] = embedding(column);
         const float feature = embedding(column) / length, offset = feature - centre[column];
         a.features[row + column] = feature, a.offsets[row + column] = offset;
         distance += offset * offset;
@@ -190,21 +195,6 @@ DEVICE float feature_gradient(const LossArguments<T>& a, int column) {
     return gradient;
 }
 
-// The block of a class's innermost sample moves its centre. No block reads a centre by now.
-template <class T>
-DEVICE void move_centre(const LossArguments<T>& a) {
-    const Sample* samples = a.feed.current_samples(a.batch);
-    const uint32_t label = samples[blockIdx.x].label;
-    for (int column = threadIdx.x; column < a.width; column += BLOCK) {
-        float sum = 0.0f, members = 0.0f;
-        for (int sample = 0; sample < a.batch; ++sample) {
-            if (samples[sample].label == label) sum += a.offsets[sample * a.width + column], ++members;
-        }
-        a.centres[label * a.width + column] += a.center_rate * sum / (members + 1.0f);
-    }
-    if (threadIdx.x == 0) a.moved[label] = 1;
-}
-
 template <class T>
 DEVICE void distance_gradient(const LossArguments<T>& a) {
     const int row = blockIdx.x * a.width;
@@ -221,6 +211,5 @@ DEVICE void distance_gradient(const LossArguments<T>& a) {
         const float gradient = a.feature_gradient[row + column] - along * a.features[row + column];
         store<1>(a.embedding_gradient + row + column, {gradient / length});
     }
-    if (a.mined[blockIdx.x].innermost == blockIdx.x) move_centre(a);
 }
 KERNEL_PER_PRECISION(distance_gradient, LossArguments)

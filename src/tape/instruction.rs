@@ -7,6 +7,7 @@
 
 use serde::{Deserialize, Serialize};
 
+pub use super::centres::MoveCentres;
 pub use super::loss::{Distances, LossInput, Losses};
 use super::{Buffer, ImageSet, Normalisation, Optimizer, Shape, Window};
 
@@ -294,6 +295,7 @@ pub enum Instruction {
     Gate(Binary),
     Dropout(Dropout),
     Losses(Losses),
+    MoveCentres(MoveCentres),
     Update(Update),
     Settle(Settle),
     Fold(Fold),
@@ -348,9 +350,10 @@ impl Instruction {
             Self::Dropout(it) => vec![it.input.buffer, it.output],
             Self::Losses(it) => {
                 let inputs = it.logits.into_iter().chain(it.distances.map(|distances| distances.embedding));
-                let state = it.distances.into_iter().flat_map(|it| [it.centres, it.moved, it.mined]);
+                let state = it.distances.into_iter().flat_map(|it| [it.centres, it.moved, it.mined, it.rows]);
                 inputs.flat_map(|input| [input.values.buffer, input.gradient]).chain(state).collect()
             }
+            Self::MoveCentres(it) => vec![it.rows, it.centres, it.moved],
             Self::Update(it) => all(
                 &[it.weights, it.gradients, it.first],
                 &[it.rounded, it.second, it.peak, it.velocity, it.rate_memory],

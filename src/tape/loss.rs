@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::backward::Gradients;
 use super::forward::Forward;
-use super::instruction::{Instruction, Tensor};
+use super::instruction::{Instruction, MoveCentres, Tensor};
 use super::plan::Builder;
 use super::{Buffer, Element, Mined};
 
@@ -60,12 +60,14 @@ pub struct LossInput {
 #[derive(Clone, Copy, Debug)]
 pub struct Distances {
     pub embedding: LossInput,
-    /// One f32 row a class, as wide as a row of the embedding. Moved after the loss is taken.
+    /// One f32 row a class, as wide as a row of the embedding. [`MoveCentres`] moves them after the loss.
     pub centres: Buffer,
     /// A byte a class: 1 once its centre has moved.
     pub moved: Buffer,
     /// Receives one [`super::Mined`] a sample.
     pub mined: Buffer,
+    /// Receives one row a sample, as in [`MoveCentres::rows`].
+    pub rows: Buffer,
 }
 
 /// Writes the slot's loss terms and the loss's gradients, and marks the step failed if the total is not finite.
@@ -102,8 +104,15 @@ impl Builder<'_> {
             centres: self.storages.persistent(Element::F32, classes * embedding.values.shape.channels),
             moved: self.storages.persistent(Element::Byte, classes),
             mined: self.storages.transient(Element::Byte, self.job.batch * size_of::<Mined>()),
+            rows: self.storages.transient(
+                Element::F32,
+                self.job.batch * (MoveCentres::HEADER + embedding.values.shape.channels),
+            ),
         });
         self.emit(Instruction::Losses(Losses { loss, classes, logits: inputs[0], distances }));
+        if let Some(distances) = distances {
+            self.move_centres(distances, loss.center_rate);
+        }
         for (value, input) in [logits, embedding].into_iter().zip(inputs) {
             if let Some(LossInput { values, gradient }) = input {
                 self.accumulate(gradients, value, Tensor { buffer: gradient, ..values });

@@ -4,6 +4,7 @@
 //! places every tensor in memory.
 
 mod backward;
+mod centres;
 mod feed;
 mod forward;
 mod fusion;

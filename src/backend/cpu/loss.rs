@@ -2,10 +2,10 @@
 
 use rayon::prelude::*;
 
-use super::fail;
 use super::memory::Frame;
 use super::scratch::{Needs, Scratch};
-use crate::tape::instruction::{Distances, LossInput, Losses};
+use super::{centres, fail};
+use crate::tape::instruction::{Distances, LossInput, Losses, MoveCentres};
 use crate::tape::{Loss, LossTerms, Mined, Sample};
 
 pub fn needs(it: &Losses, batch: usize) -> Needs {
@@ -81,7 +81,7 @@ fn distance_terms(
     let (gradients, space) = space.split_at_mut(embeddings.len());
     let (lengths, space) = space.split_at_mut(samples.len());
     let to_centre = &mut space[..samples.len()];
-    let (centres, moved) = (frame.write::<f32>(it.centres), frame.write::<u8>(it.moved));
+    let (centres, moved) = (frame.read::<f32>(it.centres), frame.read::<u8>(it.moved));
     let mined = frame.write::<Mined>(it.mined);
 
     for (index, (feature, embedding)) in features.chunks_mut(width).zip(embeddings.chunks(width)).enumerate()
@@ -106,7 +106,10 @@ fn distance_terms(
             *result = ((gradient - along * feature) / lengths[index]) as f32;
         }
     }
-    batch.move_centres(loss.center_rate, mined, centres, moved);
+    let rows = frame.write::<f32>(it.rows).chunks_mut(MoveCentres::HEADER + width);
+    for (index, (row, embedding)) in rows.zip(embeddings.chunks(width)).enumerate() {
+        centres::write_row(row, samples[index].label, lengths[index], embedding);
+    }
     terms
 }
 
@@ -224,20 +227,5 @@ impl Batch<'_> {
             }
         }
         terms
-    }
-
-    fn move_centres(&self, rate: f64, mined: &[Mined], centres: &mut [f32], moved: &mut [u8]) {
-        // Each class in the batch has one innermost sample.
-        for sample in (0..mined.len()).filter(|&sample| mined[sample].innermost as usize == sample) {
-            let members = self.peers(sample, true);
-            let share = rate / (members.clone().count() + 1) as f64;
-            let centre = &mut centres[self.class(sample) * self.width..][..self.width];
-            for (index, centre) in centre.iter_mut().enumerate() {
-                let old = f64::from(*centre);
-                let pull: f64 = members.clone().map(|member| self.feature(member)[index] - old).sum();
-                *centre = (old + share * pull) as f32;
-            }
-            moved[self.class(sample)] = 1;
-        }
     }
 }

@@ -5,6 +5,7 @@
 
 mod ahead;
 mod augment;
+mod centres;
 mod conv;
 mod loss;
 mod matrix;
@@ -123,6 +124,7 @@ fn needs(instruction: &Instruction, setting: conv::Setting) -> Needs {
         Instruction::Norm(it) => norm::needs(it.input),
         Instruction::NormGradient(it) => norm::needs(it.input),
         Instruction::Losses(it) => loss::needs(it, setting.batch),
+        Instruction::MoveCentres(it) => centres::needs(it),
         _ => Needs::default(),
     }
 }
@@ -143,6 +145,7 @@ fn execute(instruction: &Instruction, frame: &Frame, scratch: &mut Scratch, sett
         Instruction::Gate(it) => pointwise::gate(it, frame),
         Instruction::Dropout(it) => pointwise::dropout(it, frame),
         Instruction::Losses(it) => loss::run(it, frame, scratch),
+        Instruction::MoveCentres(it) => centres::run(it, frame, scratch),
         Instruction::Update(it) => optimizer::update(it, frame),
         Instruction::Settle(it) => optimizer::settle(it, frame),
         Instruction::Fold(it) => norm::fold(it, frame),

@@ -1,13 +1,14 @@
-//! The launches of `kernels/loss.cu`.
+//! The launches of `kernels/loss.cu` and `kernels/centres.cu`.
 
-use super::launch::{Field, Launch, fields};
+use super::launch::{BLOCK, Field, Launch, fields};
 use super::lower::Lowering;
 use crate::tape::Loss;
-use crate::tape::instruction::{LossInput, Losses};
+use crate::tape::instruction::{LossInput, Losses, MoveCentres};
 
 /// The sizes of the kernels' own records.
 const SAMPLE_TERMS_BYTES: usize = 7 * size_of::<f32>();
 const HINGE_WEIGHTS_BYTES: usize = 2 * size_of::<f32>();
+const LINK_BYTES: usize = 2 * size_of::<u32>();
 
 impl Lowering {
     pub fn losses(&self, Losses { loss, classes, logits, distances }: Losses) -> Vec<Launch> {
@@ -28,11 +29,12 @@ impl Lowering {
             fields![
                 distances.map(|it| it.centres),
                 distances.map(|it| it.moved),
-                distances.map(|it| it.mined)
+                distances.map(|it| it.mined),
+                distances.map(|it| it.rows)
             ],
             fields![scratch.to_vec(), batch, classes, width(logits), width(embedding)],
             fields![loss.softmax_weight, loss.center_weight, loss.triplet_weight, loss.penalty_weight],
-            fields![loss.margin, loss.center_rate, Loss::SMALLEST_LENGTH, loss.raw_features],
+            fields![loss.margin, Loss::SMALLEST_LENGTH, loss.raw_features],
         ];
         let kernels = [
             ("softmax", batch, logits.is_some()),
@@ -51,4 +53,13 @@ impl Lowering {
             .map(|(kernel, blocks, _)| launch(kernel, blocks))
             .collect()
     }
+}
+
+pub fn move_centres(it: MoveCentres) -> Vec<Launch> {
+    let fields = fields![it.centres, it.moved, Field::Scratch(0), it.rows, it.width, it.count(), it.rate];
+    let launch = |(kernel, blocks)| Launch {
+        scratch_bytes: it.count() * LINK_BYTES,
+        ..Launch::new("centres", kernel, blocks, fields.clone())
+    };
+    [("link_rows", it.count().div_ceil(BLOCK)), ("move_centres", it.count())].map(launch).into()
 }

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use super::gpu::Card;
 use super::launch::{BLOCK, Field, Launch, fields};
+use super::loss::move_centres;
 use super::norm::{WarpSums, fold};
 use super::product::{Choice, Product};
 use crate::random::Purpose;
@@ -54,6 +55,7 @@ impl Lowering {
             Instruction::Gate(binary) => vec![self.binary("gate", binary)],
             Instruction::Dropout(dropout) => vec![self.dropout(dropout)],
             Instruction::Losses(losses) => self.losses(losses),
+            Instruction::MoveCentres(it) => move_centres(it),
             Instruction::Update(update) => vec![self.update(update)],
             Instruction::Settle(it) => vec![settle(it)],
             Instruction::Fold(it) => vec![fold(it)],

@@ -126,6 +126,7 @@ fn operation(instruction: Instruction, product: &str) -> String {
         Instruction::Gate(_) => return "relu".into(),
         Instruction::Dropout(_) => return "dropout".into(),
         Instruction::Losses(_) => return "loss".into(),
+        Instruction::MoveCentres(_) => return "centres".into(),
         Instruction::Update(_) => return "update".into(),
         Instruction::Settle(_) | Instruction::Fold(_) => return "settle".into(),
     };
@@ -154,6 +155,7 @@ fn bytes(instruction: Instruction) -> usize {
         Instruction::Conv(it) => all - skipped(it.input, it.shape),
         Instruction::ConvWeightGradient(it) => all - skipped(it.input, it.shape),
         Instruction::Losses(it) => all - it.distances.map_or(0, |it| it.centres.bytes() + it.moved.bytes()),
+        Instruction::MoveCentres(it) => 3 * it.rows.bytes(),
         Instruction::Update(it) => 2 * all - it.gradients.bytes() - it.rounded.map_or(0, Buffer::bytes),
         _ => all,
     }
