@@ -1,4 +1,4 @@
-// The loss terms, their mining and their gradients. One block takes one sample, but in
+// The distance terms, their mining, their gradients and the total. One block takes one sample, but in
 // `loss_tally`. The kernels run in the order in which they stand here.
 #include "centres.cuh"
 #include "feed.cuh"
@@ -6,7 +6,7 @@
 
 // What the kernels know of one sample. A term that does not count for it is zero.
 struct SampleTerms {
-    float softmax, length, centre_distance, triplet, penalty;
+    float length, centre_distance, triplet, penalty;
     // 1 if it counts in the mean of that term, else 0.
     float has_triplet, has_penalty;
 };
@@ -19,8 +19,8 @@ struct HingeWeights {
 template <class T>
 struct LossArguments {
     Feed feed;
-    const T* logits;
-    T* logit_gradient;
+    // One a sample, from `softmax.cu`.
+    const float* cross_entropies;
     const T* embeddings;
     T* embedding_gradient;
     const float* centres;
@@ -31,31 +31,12 @@ struct LossArguments {
     float *features, *offsets, *feature_gradient;
     SampleTerms* terms;
     HingeWeights* hinge_weights;
-    int batch, classes, logit_pitch, width;
+    int batch, width;
     float softmax_weight, center_weight, triplet_weight, penalty_weight, margin, smallest_length;
     int raw_features;
 
     DEVICE uint32_t label(int sample) const { return feed.current_samples(batch)[sample].label; }
 };
-
-template <class T>
-DEVICE void softmax(const LossArguments<T>& a) {
-    const int row = blockIdx.x * a.logit_pitch, label = a.label(blockIdx.x);
-    const auto logit = [&](int column) { return load<1>(a.logits + row + column)[0]; };
-    float largest = -INFINITY, sum = 0.0f;
-    for (int column = threadIdx.x; column < a.classes; column += BLOCK)
-        largest = fmaxf(largest, logit(column));
-    largest = block_reduce(largest, Largest{});
-    for (int column = threadIdx.x; column < a.classes; column += BLOCK) sum += expf(logit(column) - largest);
-    sum = block_reduce(sum);
-    const float weight = a.softmax_weight / a.batch;
-    for (int column = threadIdx.x; column < a.logit_pitch; column += BLOCK) {
-        const float probability = column < a.classes ? expf(logit(column) - largest) / sum : 0.0f;
-        store<1>(a.logit_gradient + row + column, {weight * (probability - (column == label))});
-    }
-    if (threadIdx.x == 0) a.terms[blockIdx.x].softmax = logf(sum) - (logit(label) - largest);
-}
-KERNEL_PER_PRECISION(softmax, LossArguments)
 
 template <class T>
 DEVICE void scale_features(const LossArguments<T>& a) {
@@ -152,7 +133,11 @@ DEVICE void loss_tally(const LossArguments<T>& a) {
         return block_reduce(sum);
     };
     LossTerms means = {};
-    if (a.logits) means.softmax = total(&SampleTerms::softmax) / a.batch;
+    if (a.cross_entropies) {
+        for (int sample = threadIdx.x; sample < a.batch; sample += BLOCK)
+            means.softmax += a.cross_entropies[sample];
+        means.softmax = block_reduce(means.softmax) / a.batch;
+    }
     if (a.embeddings) {
         means.triplets = total(&SampleTerms::has_triplet);
         const float triplets = max(means.triplets, 1u),

@@ -117,14 +117,19 @@ fn the_other_operations_gradients_match_finite_differences() {
 fn loss_reference(loss: Loss) -> (Reference, [Sample; 9]) {
     let mut tape = Tape::new();
     let embedding = tape.variable(Shape::new(1, 1, 3));
-    let network = tape.classify(embedding, 0.2, Layer::new("classifier", 5)).unwrap();
+    let mut network = tape.classify(embedding, 0.2, Layer::new("classifier", 5)).unwrap();
+    if let Some(margin) = loss.cosine_margin {
+        network = network.by_cosine(margin.scale).unwrap();
+    }
     (randomised(&network, &job(LABELS.len(), Objective::Loss(loss))), LABELS.map(|it| Sample::clean(0, it)))
 }
 
 #[test]
 fn loss_gradients_match_finite_differences() {
     let penalty = Loss { triplet_weight: 0.0, penalty_weight: 1.0, ..Loss::TRIPLET };
-    for loss in [Loss::SOFTMAX, Loss::CENTER, Loss::TRIPLET, penalty, Loss::JOINT] {
+    for loss in
+        [Loss::SOFTMAX, Loss::CENTER, Loss::TRIPLET, penalty, Loss::JOINT, Loss::ARCFACE, Loss::COSFACE]
+    {
         for raw_features in [false, true] {
             let (reference, samples) = loss_reference(Loss { raw_features, ..loss });
             assert_gradients(&reference, &samples);

@@ -1,4 +1,6 @@
-"""The joint loss. Masks stand in for branches, so a step never waits for the device."""
+"""The joint loss, ArcFace and CosFace. Masks stand in for branches, so a step never waits for the device."""
+
+import math
 
 import torch
 from torch import Tensor, nn
@@ -57,3 +59,18 @@ class JointLoss(nn.Module):
         softmax, center = cross_entropy(logits, labels), spread.mean() / 2
         total = softmax + CENTER_WEIGHT * center + TRIPLET_WEIGHT * (triplet + penalty)
         return torch.stack([total, softmax, center, triplet, penalty])
+
+
+def scaled_cosines(embedding: Tensor, weight: Tensor, scale: float) -> Tensor:
+    return scale * normalize(embedding) @ normalize(weight).T
+
+
+def margin_loss(logits: Tensor, labels: Tensor, kind: str, margin: float, scale: float) -> Tensor:
+    """ArcFace or CosFace on scaled cosines. It goes through the angle, so no cosine may be 1 or -1."""
+    own = logits.gather(1, labels[:, None]) / scale
+    if kind == "ArcFace":
+        angle = own.acos() + margin
+        lowered = torch.where(angle < math.pi, angle.cos(), own - margin * math.sin(margin))
+    else:
+        lowered = own - margin
+    return cross_entropy(logits.scatter(1, labels[:, None], scale * lowered), labels)

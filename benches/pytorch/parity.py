@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from improved_adam import ImprovedAdam
 from load_model import read_metadata
-from losses import JointLoss
+from losses import JointLoss, margin_loss, scaled_cosines
 from networks import Architecture, FaceNetwork
 from safetensors.torch import load_file
 from torch import Tensor
@@ -55,12 +55,25 @@ def train(record: Tensors, metadata: dict[str, str], name: str) -> Iterator[tupl
     network.load_state_dict(under("start/", record), strict=True)
     loss = JointLoss(classes, width).double()
     update, finish = optimizer(name, network, float(metadata["weight_decay"]))
+    margin = json.loads(metadata["margin"])
+
+    def classify(embedding: Tensor) -> Tensor:
+        layer = network.classifier()
+        return (
+            scaled_cosines(embedding, layer.get_parameter("weight"), margin["scale"])
+            if margin
+            else layer(embedding)
+        )
 
     for step, rate in enumerate(json.loads(metadata["rates"])):
         batch = under(f"batch/{step}/", record)
         embedding = network.embed(batch["images"].permute(0, 3, 1, 2))
-        logits = network.classifier()(embedding * batch["dropout"])
-        terms = loss(embedding, logits, batch["labels"].long())
+        logits = classify(embedding * batch["dropout"])
+        labels = batch["labels"].long()
+        if margin:
+            terms = margin_loss(logits, labels, **margin) * torch.tensor([1, 1, 0, 0, 0])
+        else:
+            terms = loss(embedding, logits, labels)
         network.zero_grad()
         terms[0].backward()
         yield f"{name}/{step}/embedding", embedding
@@ -68,9 +81,8 @@ def train(record: Tensors, metadata: dict[str, str], name: str) -> Iterator[tupl
         yield f"{name}/{step}/loss", terms
         # The second step is the first with moved centres, and so with every term of the loss.
         if step == 1 and name == metadata["optimizers"].split()[0]:
-            yield from (
-                (f"gradient/{key}", it.grad) for key, it in network.named_parameters() if it.grad is not None
-            )
+            for key, it in network.named_parameters():
+                yield f"gradient/{key}", torch.zeros_like(it) if it.grad is None else it.grad
         update(rate)
 
     finish()
@@ -79,7 +91,7 @@ def train(record: Tensors, metadata: dict[str, str], name: str) -> Iterator[tupl
     yield f"{name}/centres", loss.centres
     embedding = network.eval().embed(record["unseen"].permute(0, 3, 1, 2))
     yield f"{name}/inferred/embedding", embedding
-    yield f"{name}/inferred/logits", network.classifier()(embedding)
+    yield f"{name}/inferred/logits", classify(embedding)
 
 
 def relative_error(found: Tensor, expected: Tensor) -> float:

@@ -20,7 +20,7 @@ pub use choices::Choices;
 pub(crate) use cpu::Magnitudes;
 pub use cuda::{Choice, Kernels, Tuned, Tuner, Untimed, serve_tuner};
 pub use device::{Device, DeviceChoice};
-pub use inference::Inferred;
+pub use inference::{Inferred, Scored};
 pub use session::{NonFinite, Session};
 pub use snapshot::{HostTensor, NamedTensors, Snapshot};
 

@@ -15,6 +15,7 @@ const FORMAT_VERSION: &str = "1";
 /// How many times larger than the input the stored image may be, on each side.
 const MAX_MARGIN: usize = 16;
 const CUSTOM: &str = "custom";
+const SCALE_KEY: &str = "cosine_scale";
 pub(super) const THRESHOLD_KEY: &str = "threshold";
 
 /// The cosine from which two faces count as one person.
@@ -40,6 +41,8 @@ pub(crate) struct Description {
     pub classes: Vec<String>,
     pub crop_size: Option<(u32, u32)>,
     pub threshold: Option<Threshold>,
+    /// Of a classifier by cosine.
+    pub cosine_scale: Option<f64>,
 }
 
 /// The part of `preprocessing` that is read back. The rest follows from it, and is there for other programs.
@@ -87,8 +90,16 @@ impl Description {
             }
         };
         let threshold = metadata.get(THRESHOLD_KEY).map(|text| value(THRESHOLD_KEY, text)).transpose()?;
+        let cosine_scale = metadata.get(SCALE_KEY).map(|text| value(SCALE_KEY, text)).transpose()?;
         let framing = Framing { input, stored, preprocessing, alignment };
-        Ok(Self { architecture, framing, classes: value("classes", text("classes")?)?, crop_size, threshold })
+        Ok(Self {
+            architecture,
+            framing,
+            classes: value("classes", text("classes")?)?,
+            crop_size,
+            threshold,
+            cosine_scale,
+        })
     }
 
     pub fn metadata(&self) -> Metadata {
@@ -119,6 +130,7 @@ impl Description {
             ("classes", json!(self.classes).to_string()),
         ];
         let threshold = self.threshold.map(|threshold| (THRESHOLD_KEY, json!(threshold).to_string()));
-        entries.into_iter().chain(threshold).map(|(key, value)| (key.into(), value)).collect()
+        let scale = self.cosine_scale.map(|scale| (SCALE_KEY, json!(scale).to_string()));
+        entries.into_iter().chain(threshold).chain(scale).map(|(key, value)| (key.into(), value)).collect()
     }
 }

@@ -25,6 +25,7 @@ pub struct SavedModel {
     /// `None` for a network that is not built in.
     pub architecture: Option<Architecture>,
     pub network: Network,
+    /// A classifier by cosine has unit rows here, so that it ranks the classes alike as a plain linear layer.
     pub weights: Weights,
     pub framing: Framing,
     /// The people that it was trained on, in the order of the classifier's rows.
@@ -74,8 +75,12 @@ impl SavedModel {
         bytes: &[u8],
         build: impl FnOnce(Option<Architecture>, usize) -> Result<Network>,
     ) -> Result<Self> {
-        let Description { architecture, framing, classes, crop_size, threshold } = described(bytes)?.0;
-        let network = build(architecture, classes.len())?;
+        let Description { architecture, framing, classes, crop_size, threshold, cosine_scale } =
+            described(bytes)?.0;
+        let mut network = build(architecture, classes.len())?;
+        if let Some(scale) = cosine_scale {
+            network = network.by_cosine(scale)?;
+        }
         ensure!(
             network.input() == Some(framing.input),
             "the network does not take images of {}",
@@ -132,7 +137,8 @@ impl SavedModel {
 
     pub(crate) fn metadata(&self) -> Metadata {
         let Self { architecture, framing, crop_size, threshold, .. } = *self;
-        Description { architecture, framing, classes: self.classes.clone(), crop_size, threshold }.metadata()
+        let (classes, cosine_scale) = (self.classes.clone(), self.network.cosine_scale());
+        Description { architecture, framing, classes, crop_size, threshold, cosine_scale }.metadata()
     }
 
     /// The numbers in an embedding.

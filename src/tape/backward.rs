@@ -6,7 +6,7 @@ use super::forward::Forward;
 use super::fusion::Chain;
 use super::instruction::{
     AveragePool, Binary, ConvDataGradient, ConvWeightGradient, Dropout, Instruction, MaxPool, NormGradient,
-    Tensor,
+    RescaleGradient, Tensor,
 };
 use super::plan::Builder;
 use super::{Op, Value};
@@ -19,6 +19,13 @@ impl Builder<'_> {
         for &(chain, instruction) in forward.steps.iter().rev() {
             self.origin = Some(chain.head);
             self.reverse(chain, instruction, gradients);
+            if let (Some(&input), Op::Linear { weight, .. }) =
+                (forward.raw_filters.get(&chain.head), self.network.op(chain.head))
+            {
+                let input_gradient = self.part(self.gradients, weight);
+                let in_place = RescaleGradient { input, output_gradient: None, input_gradient };
+                self.emit(Instruction::RescaleGradient(in_place));
+            }
         }
         self.origin = None;
     }
@@ -118,6 +125,11 @@ fn reverse_unary(instruction: Instruction, gradient: Tensor, result: Tensor) -> 
         Instruction::Dropout(dropout) => {
             Instruction::Dropout(Dropout { input: gradient, output: result.buffer, ..dropout })
         }
+        Instruction::Rescale(rescale) => Instruction::RescaleGradient(RescaleGradient {
+            input: rescale.input,
+            output_gradient: Some(gradient.buffer),
+            input_gradient: result.buffer,
+        }),
         other => unreachable!("{other:?} is not a step of a forward pass"),
     }
 }

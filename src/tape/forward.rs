@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::fusion::Chain;
 use super::instruction::{
     Activation, AveragePool, Binary, Conv, ConvShape, Dropout, Fold, Gather, Instruction, MaxPool, Norm,
-    Tensor, Unfolding,
+    Rescale, Rows, Tensor, Unfolding,
 };
 use super::layout::padded;
 use super::plan::{Builder, WeightSet};
@@ -31,6 +31,8 @@ pub(super) struct Forward {
     /// Each chain that computes something, with its instruction.
     pub steps: Vec<(Chain, Instruction)>,
     pub selections: Vec<Selection>,
+    /// For each layer with unit rows, the filters that those were made from.
+    pub raw_filters: HashMap<Value, Rows>,
 }
 
 impl Builder<'_> {
@@ -82,12 +84,12 @@ impl Builder<'_> {
         weights: WeightSet,
         training: bool,
     ) -> Result<Instruction> {
-        let Forward { tensors, selections, .. } = pass;
+        let Forward { tensors, selections, raw_filters, .. } = pass;
         let output = tensors[&chain.output];
         let residual = chain.residual.map(|residual| tensors[&residual].buffer);
         let op = self.network.op(chain.head);
         Ok(match op {
-            Op::Conv { input, weight, bias, .. } | Op::Linear { input, weight, bias } => {
+            Op::Conv { input, weight, bias, .. } | Op::Linear { input, weight, bias, .. } => {
                 let shape = self.conv_shape(chain, input, tensors[&input].shape, weight);
                 let input = tensors[&input].buffer;
                 let winner_bytes = output.buffer.len / 8 * shape.activation.winner_bytes();
@@ -96,7 +98,13 @@ impl Builder<'_> {
                     selections.push(Selection::Mfm { mfm, pool: chain.pool, winners });
                     winners
                 });
-                let filters = self.part(weights.operands(), weight);
+                let unit = self.unit_filters(chain.head, weights);
+                // For inference they are made once, as the weights settle.
+                if let Some(unit) = unit.filter(|_| training) {
+                    raw_filters.insert(chain.head, unit.input);
+                    self.emit(Instruction::Rescale(unit));
+                }
+                let filters = unit.map_or(self.part(weights.operands(), weight), |unit| unit.output);
                 let fold = self.fold(chain, weights);
                 let bias = fold.map(|it| it.bias).or(bias.map(|bias| self.part(weights.exact, bias)));
                 Instruction::Conv(Conv {
@@ -154,6 +162,11 @@ impl Builder<'_> {
             }
             Op::Dropout { input, rate, site } => {
                 Instruction::Dropout(Dropout { input: tensors[&input], rate, site, output: output.buffer })
+            }
+            Op::Rescale { input, length } => {
+                let (values, width) = (tensors[&input].buffer, output.shape.channels);
+                let input = Rows { values, width, are_filters: false, length };
+                Instruction::Rescale(Rescale { input, output: output.buffer })
             }
             Op::Mfm { .. } => bail!("an MFM must be the only reader of a convolution or a linear layer"),
             Op::Image | Op::Variable => unreachable!("inputs are given, not computed"),

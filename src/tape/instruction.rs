@@ -8,6 +8,7 @@
 use serde::{Deserialize, Serialize};
 
 pub use super::centres::MoveCentres;
+pub use super::head::{Rescale, RescaleGradient, Rows, Scoring};
 pub use super::loss::{Distances, LossInput, Losses};
 use super::{Buffer, ImageSet, Normalisation, Optimizer, Shape, Window};
 
@@ -294,6 +295,9 @@ pub enum Instruction {
     /// Zero where right ≤ 0, and left elsewhere: ReLU and its gradient.
     Gate(Binary),
     Dropout(Dropout),
+    Rescale(Rescale),
+    RescaleGradient(RescaleGradient),
+    Scoring(Scoring),
     Losses(Losses),
     MoveCentres(MoveCentres),
     Update(Update),
@@ -348,6 +352,9 @@ impl Instruction {
             Self::AveragePool(it) | Self::AveragePoolGradient(it) => vec![it.large.buffer, it.small.buffer],
             Self::Add(it) | Self::Gate(it) => vec![it.left, it.right, it.output],
             Self::Dropout(it) => vec![it.input.buffer, it.output],
+            Self::Rescale(it) => vec![it.input.values, it.output],
+            Self::RescaleGradient(it) => all(&[it.input.values, it.input_gradient], &[it.output_gradient]),
+            Self::Scoring(it) => vec![it.logits.buffer, it.scores],
             Self::Losses(it) => {
                 let inputs = it.logits.into_iter().chain(it.distances.map(|distances| distances.embedding));
                 let state = it.distances.into_iter().flat_map(|it| [it.centres, it.moved, it.mined, it.rows]);

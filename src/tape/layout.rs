@@ -81,7 +81,9 @@ impl Layouts {
             let vector = ParameterLayout::vector(network.shape(value).channels, paired, bundle);
             let (input, weight, bias, taps) = match network.op(value) {
                 Op::Conv { input, weight, bias, window } => (input, weight, bias, window.taps()),
-                Op::Linear { input, weight, bias } => (input, weight, bias, network.shape(input).pixels()),
+                Op::Linear { input, weight, bias, .. } => {
+                    (input, weight, bias, network.shape(input).pixels())
+                }
                 Op::BatchNorm { parameters: norm, .. } => {
                     for part in [norm.scale, norm.shift, norm.running_mean, norm.running_variance] {
                         each[part.0] = vector;

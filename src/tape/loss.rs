@@ -6,7 +6,7 @@ use super::backward::Gradients;
 use super::forward::Forward;
 use super::instruction::{Instruction, MoveCentres, Tensor};
 use super::plan::Builder;
-use super::{Buffer, Element, Mined};
+use super::{Buffer, CosineMargin, Element, MarginKind, Mined, Op};
 
 /// A weighted sum of the terms in [`super::LossTerms`].
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -19,6 +19,8 @@ pub struct Loss {
     pub center_rate: f64,
     /// Takes distances between the raw embeddings, not those scaled to unit length.
     pub raw_features: bool,
+    /// Makes the softmax term ArcFace or CosFace.
+    pub cosine_margin: Option<CosineMargin>,
 }
 
 impl Loss {
@@ -33,11 +35,19 @@ impl Loss {
         margin: 0.2,
         center_rate: 0.5,
         raw_features: false,
+        cosine_margin: None,
     };
     pub const SOFTMAX: Self =
         Self { center_weight: 0.0, triplet_weight: 0.0, penalty_weight: 0.0, ..Self::JOINT };
     pub const CENTER: Self = Self { center_weight: 0.1, ..Self::SOFTMAX };
     pub const TRIPLET: Self = Self { softmax_weight: 0.0, triplet_weight: 1.0, ..Self::SOFTMAX };
+    pub const ARCFACE: Self = Self::with_margin(MarginKind::ArcFace, 0.5, 64.0);
+    pub const COSFACE: Self = Self::with_margin(MarginKind::CosFace, 0.4, 64.0);
+
+    /// The softmax term alone, for a network that is [`super::Network::by_cosine`] at this scale.
+    pub const fn with_margin(kind: MarginKind, size: f64, scale: f64) -> Self {
+        Self { cosine_margin: Some(CosineMargin { kind, size, scale }), ..Self::SOFTMAX }
+    }
 
     pub fn uses_logits(&self) -> bool {
         self.softmax_weight != 0.0
@@ -92,6 +102,12 @@ impl Builder<'_> {
         for (name, output) in [("embedding", embedding), ("logits", logits)] {
             let shape = self.network.shape(output);
             ensure!(shape.pixels() == 1, "the network's {name} must be a vector, not a map of {shape}");
+        }
+        if let Some(CosineMargin { scale, .. }) = loss.cosine_margin {
+            ensure!(
+                self.network.cosine_scale() == Some(scale) || self.network.op(logits) == Op::Variable,
+                "ArcFace and CosFace need logits that are scaled cosines, from Network::by_cosine({scale})"
+            );
         }
         let mut input = |value| {
             let values = forward.tensors[&value];

@@ -8,6 +8,7 @@ mod centres;
 mod feed;
 mod forward;
 mod fusion;
+mod head;
 pub mod instruction;
 mod job;
 mod layout;
@@ -21,6 +22,7 @@ mod record;
 
 pub use feed::{FEED_SLOTS, LossTerms, Mined, Noise, Sample, StepRates, StepState};
 pub use forward::Selection;
+pub use head::{CosineMargin, MarginKind, Score};
 pub use job::{ImageSet, Job, Objective, Optimizer, OptimizerKind, Precision, RateMemory};
 pub use layout::{CHANNEL_MULTIPLE, ParameterLayout};
 pub use loss::Loss;

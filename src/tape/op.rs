@@ -145,6 +145,13 @@ pub enum Op {
         input: Value,
         weight: ParameterId,
         bias: Option<ParameterId>,
+        /// Scales each row of the weight to unit length first.
+        unit_rows: bool,
+    },
+    /// A vector times `length`, over its own length or [`super::Loss::SMALLEST_LENGTH`], whichever is larger.
+    Rescale {
+        input: Value,
+        length: f64,
     },
     /// Max-feature-map: the larger of each channel in the first half and its partner in the second.
     Mfm {
@@ -187,6 +194,7 @@ impl Op {
             Op::Add { left, right } => vec![left, right],
             Op::Conv { input, .. }
             | Op::Linear { input, .. }
+            | Op::Rescale { input, .. }
             | Op::Mfm { input }
             | Op::MaxPool { input, .. }
             | Op::AveragePool { input }

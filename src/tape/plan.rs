@@ -45,6 +45,10 @@ pub enum Phase {
     /// Prepares the weights for inference. They hold until the next training phase.
     Settle,
     Infer,
+    /// [`Self::Infer`] as far as the embedding.
+    Embed,
+    /// [`Self::Infer`], and then each sample's score.
+    Score,
 }
 
 /// All trained parameters, flat.
@@ -79,6 +83,10 @@ pub struct Plan {
     pub selections: Vec<Selection>,
     /// The embedding and the logits that [`Phase::Infer`] leaves.
     pub inferred: [Tensor; 2],
+    /// The [`super::Score`]s that [`Phase::Score`] leaves, unless the logits are a map.
+    pub scores: Option<Buffer>,
+    /// Where [`Phase::Embed`] and [`Phase::Infer`] end.
+    inference_ends: [usize; 2],
     instructions: Vec<Instruction>,
     origins: Vec<Option<Value>>,
     /// Where the backward pass, the update, settling and inference start.
@@ -132,9 +140,15 @@ impl Plan {
         let chains = fuse(network, &outputs, false);
         let folds: Vec<_> = chains.iter().filter_map(|&chain| builder.fold(chain, settled)).collect();
         folds.into_iter().for_each(|fold| builder.emit(Instruction::Fold(fold)));
+        if let Some(unit) = builder.unit_filters(network.logits(), settled) {
+            builder.emit(Instruction::Rescale(unit));
+        }
         let infer_start = builder.instructions.len();
         let inference = builder.forward(&chains, settled, false)?;
         let inferred = outputs.map(|output| inference.tensors[&output]);
+        let embedding = builder.origins[infer_start..].iter().take_while(|&&it| it <= Some(outputs[0]));
+        let inference_ends = [infer_start + embedding.count(), builder.instructions.len()];
+        let scores = builder.scoring(inferred[1]);
 
         let Builder { mut storages, instructions, origins, layouts, images, gradients, statistics, .. } =
             builder;
@@ -180,6 +194,8 @@ impl Plan {
             tensor_gradients,
             selections: forward.selections,
             inferred,
+            scores,
+            inference_ends,
             instructions,
             origins,
             starts: [backward_start, update_start, settle_start, infer_start],
@@ -207,7 +223,9 @@ impl Plan {
             Phase::Update => update..settle,
             Phase::Step => 0..settle,
             Phase::Settle => settle..infer,
-            Phase::Infer => infer..self.instructions.len(),
+            Phase::Embed => infer..self.inference_ends[0],
+            Phase::Infer => infer..self.inference_ends[1],
+            Phase::Score => infer..self.instructions.len(),
         }
     }
 
@@ -237,6 +255,8 @@ pub(super) struct Builder<'a> {
     pub statistics: Buffer,
     /// Each folded batch norm's bias and gain, laid out as its statistics are.
     pub folded: Buffer,
+    /// The filters of each layer with unit rows, in the job's precision.
+    pub unit: HashMap<ParameterId, Buffer>,
     pub variables: HashMap<Value, Tensor>,
     /// The origin of the instructions that are emitted now.
     pub origin: Option<Value>,
@@ -258,6 +278,7 @@ impl<'a> Builder<'a> {
             folded: storages.persistent(Element::F32, layouts.statistics_len),
             layouts,
             storages,
+            unit: HashMap::new(),
             variables: HashMap::new(),
             origin: None,
             instructions: Vec::new(),

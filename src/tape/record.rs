@@ -84,7 +84,7 @@ impl Tape {
     pub fn linear(&mut self, input: Value, layer: Layer) -> Value {
         let shape = Shape::new(1, 1, layer.outputs);
         let (weight, bias) = self.layer(layer, &[self.shape(input).elements()]);
-        self.push(Op::Linear { input, weight, bias }, shape)
+        self.push(Op::Linear { input, weight, bias, unit_rows: false }, shape)
     }
 
     /// Max-feature-map. It must be the only reader of a convolution or linear layer.
@@ -254,9 +254,40 @@ impl Network {
 
     /// The weight and bias of the one linear layer between the embedding and the logits, dropout aside.
     pub fn classifier(&self) -> Option<(ParameterId, Option<ParameterId>)> {
-        let Op::Linear { input, weight, bias } = self.op(self.logits) else { return None };
+        let Op::Linear { input, weight, bias, .. } = self.op(self.logits) else { return None };
+        let input = if let Op::Rescale { input, .. } = self.op(input) { input } else { input };
         let is_dropped = matches!(self.op(input), Op::Dropout { input, .. } if input == self.embedding);
         (input == self.embedding || is_dropped).then_some((weight, bias))
+    }
+
+    /// The same network, whose logits are `scale` times the cosines between the embedding and each row of the
+    /// classifier. The parameters stay the same, so both load the same files: a bias is unused, and reads as zeros.
+    pub fn by_cosine(mut self, scale: f64) -> Result<Self> {
+        ensure!(scale.is_finite() && scale > 0.0, "the scale of the cosines must be above 0, not {scale}");
+        let is_last = self.logits.0 + 1 == self.nodes.len();
+        let fits = is_last && self.classifier().is_some() && self.shape(self.embedding).pixels() == 1;
+        let (Node { op: Op::Linear { mut input, weight, bias, .. }, shape }, true) =
+            (self.nodes[self.logits.0], fits)
+        else {
+            bail!("cosines need a network that ends in one linear layer on an embedding that is a vector");
+        };
+        self.nodes.pop();
+        if let Op::Rescale { input: unscaled, .. } = self.op(input) {
+            input = unscaled;
+            self.nodes.pop();
+        }
+        bias.into_iter().for_each(|bias| self.parameters[bias.0].start = Start::Constant(0.0));
+        let rescaled = Value(self.nodes.len());
+        self.nodes.push(Node { op: Op::Rescale { input, length: scale }, shape: self.shape(input) });
+        self.nodes
+            .push(Node { op: Op::Linear { input: rescaled, weight, bias: None, unit_rows: true }, shape });
+        Ok(Self { logits: Value(rescaled.0 + 1), ..self })
+    }
+
+    /// What [`Self::by_cosine`] was given.
+    pub fn cosine_scale(&self) -> Option<f64> {
+        let Op::Linear { input, .. } = self.op(self.logits) else { return None };
+        if let Op::Rescale { length, .. } = self.op(input) { Some(length) } else { None }
     }
 
     /// The network up to its embedding, which is its logits too. Its parameters are the first of these.

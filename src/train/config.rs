@@ -50,6 +50,11 @@ impl Flags {
         } else if self.min_steps.is_some() {
             merged.remove("steps");
         }
+        // A margin on distances, on angles and on cosines are three things.
+        let by_cosine = |flags: &Self| flags.step.loss.filter(|loss| loss.is_by_cosine());
+        if self.step.loss.and(saved.step.loss).is_some() && by_cosine(&self) != by_cosine(&saved) {
+            merged.remove("margin");
+        }
         merged.extend(Table::try_from(&self)?);
 
         // The file's root and landmarks belong to the file's data.

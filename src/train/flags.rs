@@ -28,6 +28,16 @@ pub enum LossKind {
     Center,
     /// The triplet term alone
     Triplet,
+    /// Cross-entropy on cosines, with a margin on the angle
+    Arcface,
+    /// Cross-entropy on cosines, with a margin on the cosine
+    Cosface,
+}
+
+impl LossKind {
+    pub(super) fn is_by_cosine(self) -> bool {
+        matches!(self, Self::Arcface | Self::Cosface)
+    }
 }
 
 /// The settings that decide what a step computes. `None` stands for the default.
@@ -107,9 +117,12 @@ pub struct Flags {
     /// The weight of the joint loss's triplet term and penalty [default: 1; 6 with --loss joint]
     #[arg(long, value_name = "WEIGHT", help_heading = LOSS)]
     pub triplet_weight: Option<f64>,
-    /// The triplet term's margin [default: 0.2]
+    /// The margin of the triplet term [default: 0.2], of arcface in radians [0.5], or of cosface [0.4]
     #[arg(long, help_heading = LOSS)]
     pub margin: Option<f64>,
+    /// What arcface and cosface multiply the cosines by [default: 64]
+    #[arg(long, help_heading = LOSS)]
+    pub scale: Option<f64>,
     /// How fast a class's centre follows its samples [default: 0.5]
     #[arg(long, value_name = "RATE", help_heading = LOSS)]
     pub center_rate: Option<f64>,

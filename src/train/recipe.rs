@@ -150,6 +150,7 @@ impl Recipe {
         values
             .into_iter()
             .chain(decay_rates)
+            .chain(loss.cosine_margin.map(|margin| (Range::Fraction, "margin", margin.size)))
             .try_for_each(|(range, flag, value)| range.check(flag, value))?;
 
         let batch = self.batch;

@@ -83,6 +83,7 @@ impl Settings {
         let all = Self::resolve(flags.clone(), Sieve { keeps_values: true, idle: Vec::new() });
         all.architecture.check()?;
         Range::BelowOne.check("dropout", all.dropout)?;
+        flags.scale.map_or(Ok(()), |scale| Range::Positive.check("scale", scale))?;
         all.recipe.check()?;
         Ok(Self::resolve(flags, Sieve { keeps_values: false, idle: Vec::new() }))
     }
@@ -153,7 +154,11 @@ impl Settings {
     }
 
     pub fn network(&self, classes: usize) -> Result<Network> {
-        self.architecture.network(classes, self.dropout)
+        let network = self.architecture.network(classes, self.dropout)?;
+        match self.recipe.loss.cosine_margin {
+            Some(margin) => network.by_cosine(margin.scale),
+            None => Ok(network),
+        }
     }
 
     fn resolve(mut flags: Flags, mut sieve: Sieve) -> Self {
@@ -204,7 +209,7 @@ fn length(model: Model, flags: &mut Flags) -> Length {
 }
 
 fn loss(flags: &mut Flags, sieve: &mut Sieve) -> Loss {
-    use LossKind::{Center, Joint, Softmax, Triplet};
+    use LossKind::{Arcface, Center, Cosface, Joint, Softmax, Triplet};
     // A loss that is asked for by name is the paper's.
     let mut loss = match flags.step.loss {
         None => Recipe::default().loss,
@@ -212,6 +217,8 @@ fn loss(flags: &mut Flags, sieve: &mut Sieve) -> Loss {
         Some(Softmax) => Loss::SOFTMAX,
         Some(Center) => Loss::CENTER,
         Some(Triplet) => Loss::TRIPLET,
+        Some(Arcface) => Loss::ARCFACE,
+        Some(Cosface) => Loss::COSFACE,
     };
     let kind = *flags.step.loss.get_or_insert(Joint);
     sieve
@@ -222,9 +229,16 @@ fn loss(flags: &mut Flags, sieve: &mut Sieve) -> Loss {
         .only(kind == Joint, "--loss joint")
         .take("triplet-weight", &mut flags.triplet_weight, &mut loss.triplet_weight)
         .take("triplet-weight", &mut flags.triplet_weight, &mut loss.penalty_weight);
-    let mut triplets = sieve.only(matches!(kind, Joint | Triplet), "--loss joint or triplet");
-    triplets.take("margin", &mut flags.margin, &mut loss.margin);
-    let mut distances = sieve.only(kind != Softmax, "--loss joint, center or triplet");
+    let (margin, scale) = match &mut loss.cosine_margin {
+        Some(own) => (&mut own.size, &mut own.scale),
+        None => (&mut loss.margin, &mut 1.0),
+    };
+    let mut margins =
+        sieve.only(!matches!(kind, Softmax | Center), "--loss joint, triplet, arcface or cosface");
+    margins.take("margin", &mut flags.margin, margin);
+    sieve.only(kind.is_by_cosine(), "--loss arcface or cosface").take("scale", &mut flags.scale, scale);
+    let mut distances =
+        sieve.only(matches!(kind, Joint | Center | Triplet), "--loss joint, center or triplet");
     distances.take("raw-features", &mut flags.raw_features, &mut loss.raw_features);
     loss
 }

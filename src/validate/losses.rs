@@ -9,9 +9,13 @@ use super::rounding::{ULP, store_error, sum_error};
 use super::trial::Sides;
 use super::{Bench, Suite};
 use crate::backend::reference::{LossOutcome, Pull, Reference, Target, rows, widen};
-use crate::tape::{Loss, LossTerms, Objective, Sample, Shape, Tape};
+use crate::tape::{Loss, LossTerms, MarginKind, Objective, Sample, Shape, Tape};
 
 const STEPS: usize = 3;
+/// To a sample's own class: at both ends, past them by rounding, and on both sides of ArcFace's π − m.
+const OWN_COSINES: [f64; 11] = [1.0, -1.0, 0.0, 0.8, 1.01, -1.01, 0.95, -0.85, -0.96, 0.3, -0.4];
+/// No margin here has a larger derivative at those.
+const STEEPEST: f64 = 2.5;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Batch {
@@ -47,12 +51,19 @@ const UNEVEN: Loss = Loss {
     margin: 0.45,
     center_rate: 0.9,
     raw_features: false,
+    cosine_margin: None,
 };
 
 const CASES: &[Case] = &[
     case("softmax", Loss::SOFTMAX, Batch::Pairs, [20, 40, 256]),
     case("softmax-two-classes", Loss::SOFTMAX, Batch::Pairs, [1, 2, 16]),
     case("softmax-many-classes", Loss::SOFTMAX, Batch::Pairs, [5, 10_575, 16]),
+    case("softmax-two-parts", Loss::SOFTMAX, Batch::NobodyTwice, [3, 8193, 16]),
+    case("arcface", Loss::ARCFACE, Batch::Pairs, [20, 40, 16]),
+    case("arcface-uneven", Loss::with_margin(MarginKind::ArcFace, 0.35, 30.0), Batch::Pairs, [9, 5, 16]),
+    case("arcface-many-classes", Loss::ARCFACE, Batch::Pairs, [4, 79_077, 16]),
+    case("cosface", Loss::COSFACE, Batch::Pairs, [20, 40, 16]),
+    case("cosface-uneven", Loss::with_margin(MarginKind::CosFace, 0.35, 30.0), Batch::Pairs, [9, 8200, 16]),
     case("center", Loss::CENTER, Batch::Pairs, [10, 7, 512]),
     case("triplet", Loss::TRIPLET, Batch::Pairs, [20, 40, 256]),
     case("joint", Loss::JOINT, Batch::Pairs, [20, 15, 512]),
@@ -89,7 +100,15 @@ fn run(bench: Bench, case: &Case) -> Result<[Finding; 2]> {
             let values = embeddings(&mut sides, case, &labels);
             sides.set_variable(embedding, &values)?;
         }
-        if loss.uses_logits() {
+        if let Some(margin) = loss.cosine_margin {
+            let mut values =
+                sides.inputs.tensor(batch, network.shape(logits), |_| 0.0, |_| margin.scale / 2.0);
+            for (sample, &label) in labels.iter().enumerate() {
+                let cosine = OWN_COSINES[(step * batch + sample) % OWN_COSINES.len()];
+                values[sample * classes + label] = round(bench.precision, (margin.scale * cosine) as f32);
+            }
+            sides.set_variable(logits, &values)?;
+        } else if loss.uses_logits() {
             // The last step's logits overflow an exponential that is taken without subtracting the largest.
             let (mean, scale) = if step + 1 == STEPS { (100.0, 20.0) } else { (-5.0, 2.0) };
             let values = sides.inputs.tensor(batch, network.shape(logits), |_| mean, |_| scale);
@@ -201,13 +220,15 @@ impl Bounds<'_> {
         let network = &self.reference.network;
         let largest =
             self.reference.variables[&network.logits()].fold(0.0, |most: f64, it| most.max(it.abs()));
-        2.0 * sum_error(network.classes()) + 4.0 * ULP * largest
+        let margin = self.loss.cosine_margin.map_or(0.0, |margin| STEEPEST * margin.scale);
+        2.0 * sum_error(network.classes()) + 4.0 * ULP * (largest + margin)
     }
 
     fn logits(&self) -> Option<Array2<f64>> {
         let mut magnitudes = self.expected.logits_gradient.as_ref()?.abs();
         for (sample, &label) in self.labels.iter().enumerate() {
-            magnitudes[[sample, label]] = self.loss.softmax_weight / self.labels.len() as f64;
+            let slope = self.loss.cosine_margin.map_or(1.0, |_| STEEPEST);
+            magnitudes[[sample, label]] = slope * self.loss.softmax_weight / self.labels.len() as f64;
         }
         Some(magnitudes * self.log_chance() + f64::from(f32::MIN_POSITIVE))
     }

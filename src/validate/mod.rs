@@ -3,6 +3,7 @@
 mod chains;
 mod convolutions;
 mod finding;
+mod heads;
 mod inputs;
 mod layers;
 mod losses;
@@ -59,13 +60,14 @@ pub fn run(
         convolutions::check(&mut suite)?;
         layers::check(&mut suite)?;
         chains::check(&mut suite)?;
+        heads::check(&mut suite)?;
         losses::check(&mut suite)?;
         optimizers::check(&mut suite)?;
         steps::check(&mut suite)?;
     }
     ensure!(
         !checks.is_empty(),
-        "no check has {only:?} in its name: try conv, linear, stem, chain, norm, pool, loss, optimizer or step"
+        "no check has {only:?} in its name: try conv, linear, stem, chain, norm, pool, head, loss, optimizer or step"
     );
     Ok(checks)
 }

@@ -2,12 +2,12 @@
 
 use std::collections::HashMap;
 
-use ndarray::{Array1, ArrayView1, Axis};
+use ndarray::{Array1, Array2, ArrayView1, ArrayView2, Axis};
 
 use super::inputs::Numbers;
 use super::winograd::{TRANSFORM_ROUNDINGS, Winograd};
 use crate::backend::Magnitudes;
-use crate::backend::reference::{Moments, Partials, Pass, Tensor, rows};
+use crate::backend::reference::{Moments, Partials, Pass, Tensor, rescale, rows};
 use crate::tape::{NORM_EPSILON, NormParameters, Normalisation, Op, Precision, Value};
 
 /// The spacing of f32 numbers at 1. It is twice the error of rounding, since tensor cores truncate.
@@ -91,7 +91,15 @@ impl<'a> Rounding<'a> {
                     (pass.values[&input].abs() + inherited(input), &self.weight_magnitudes[weight.index()]);
                 direct + Winograd(tables).correlate(&input, weight, false, exact) * winograd_error(channels)
             }
-            Op::Linear { input, .. } => linear(pass.network.shape(input).elements()),
+            Op::Linear { input, unit_rows, .. } => {
+                let terms = pass.network.shape(input).elements();
+                linear(terms)
+                    * (1.0 + if unit_rows { self.unit_error(terms) / sum_error(terms) } else { 0.0 })
+            }
+            Op::Rescale { input, length } => {
+                let moved = through_unit_rows(rows(&pass.values[&input]), rows(&inherited(input))) * length;
+                exact.abs() * sum_error(exact.dim().3) + as_vectors(moved)
+            }
             Op::AveragePool { input } => linear(pass.network.shape(input).pixels()),
             Op::BatchNorm { input, parameters } => {
                 let norm = NormErrors::new(pass, input, parameters);
@@ -117,7 +125,11 @@ impl<'a> Rounding<'a> {
             Op::Conv { window, .. } => {
                 (sum_error(window.taps() * gradient.dim().3), sum_error(rows(gradient).nrows()))
             }
+            Op::Linear { input, unit_rows: true, .. } => {
+                (sum_error(gradient.dim().3) + self.unit_error(pass.network.shape(input).channels), 0.0)
+            }
             Op::Linear { .. } => (sum_error(gradient.dim().3), sum_error(gradient.dim().0)),
+            Op::Rescale { .. } => (0.0, 0.0),
             Op::AveragePool { .. } | Op::Dropout { .. } | Op::BatchNorm { .. } => (sum_error(1), 0.0),
         };
         let mut bounds = match op {
@@ -130,6 +142,19 @@ impl<'a> Rounding<'a> {
                 scaled(&magnitudes.differentiate(value, &gradient.abs()), input_share, parameter_share)
             }
         };
+        match op {
+            Op::Rescale { input, length } => {
+                let reach = through_unit_rows(rows(&pass.values[&input]), rows(&gradient.abs()));
+                bounds.inputs[0].1 = as_vectors(reach * length * 2.0 * sum_error(gradient.dim().3));
+            }
+            Op::Linear { input, weight, unit_rows: true, .. } => {
+                let by_unit = rows(gradient).abs().t().dot(&rows(&pass.values[&input]).abs());
+                let share = sum_error(gradient.dim().0) + 2.0 * sum_error(by_unit.ncols());
+                let reach = through_unit_rows(pass.matrix(weight), by_unit.view());
+                bounds.parameters[0].1 = (reach * share).flatten().to_vec();
+            }
+            _ => {}
+        }
         if let (Op::Conv { input, weight, .. }, Some([forward, backward])) = (op, self.winograd.get(&value)) {
             let (input, gradient) = (pass.values[&input].abs(), gradient.abs());
             let by_input = Winograd(backward).correlate(
@@ -166,6 +191,11 @@ impl<'a> Rounding<'a> {
             .to_vec()
     }
 
+    /// The relative error of a filter of this width that was brought to unit length, and stored.
+    fn unit_error(&self, width: usize) -> f64 {
+        sum_error(width) + store_error(self.precision)
+    }
+
     /// The bounds of a result that was within `unrounded` of `exact` before it was stored.
     pub fn stored(&self, exact: &Tensor, unrounded: Tensor) -> Tensor {
         match self.numbers {
@@ -173,6 +203,18 @@ impl<'a> Rounding<'a> {
             Numbers::Reals => (exact.abs() + &unrounded) * store_error(self.precision) + unrounded,
         }
     }
+}
+
+/// The most that changes of these magnitudes amount to on the other side of scaling rows to unit length, in
+/// either direction.
+fn through_unit_rows(rows: ArrayView2<f64>, magnitudes: ArrayView2<f64>) -> Array2<f64> {
+    let unit = rescale::unit(rows).abs();
+    let along = (&unit * &magnitudes).sum_axis(Axis(1)).insert_axis(Axis(1));
+    (unit * along + magnitudes) / rescale::lengths(rows).insert_axis(Axis(1))
+}
+
+fn as_vectors(rows: Array2<f64>) -> Tensor {
+    rows.insert_axis(Axis(1)).insert_axis(Axis(1))
 }
 
 fn scaled(partials: &Partials, input_share: f64, parameter_share: f64) -> Partials {

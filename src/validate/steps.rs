@@ -50,6 +50,10 @@ pub fn check(suite: &mut Suite) -> Result<()> {
             |bench| passes(bench, Architecture { levels, input, ..Architecture::new(model) }, loss, batch),
         )?;
     }
+    let architecture = Architecture { input: Shape::new(16, 16, 1), ..Architecture::new(Model::Lightcnn9) };
+    suite.case("step/lightcnn9-arcface", ["forward", "choices", "gradients"], |bench| {
+        passes(bench, architecture, Loss::ARCFACE, 4)
+    })?;
     for model in [Model::Resnet18New, Model::Lmrn] {
         suite.case(&format!("step/{model}"), ["update"], |bench| update(bench, model))?;
         suite.case(&format!("step/{model}"), ["inference"], |bench| inference(bench, model))?;
@@ -79,7 +83,10 @@ fn prepare(
     batch: usize,
 ) -> Result<(Session, Reference, Vec<Sample>)> {
     let faces = side_lit_faces(architecture.stored());
-    let network = architecture.network(PEOPLE, DROPOUT)?;
+    let mut network = architecture.network(PEOPLE, DROPOUT)?;
+    if let Objective::Loss(Loss { cosine_margin: Some(margin), .. }) = objective {
+        network = network.by_cosine(margin.scale)?;
+    }
     let images = Some(ImageSet::new(faces.labels.len(), architecture.stored()));
     let job = Job { images, ..bench.job(batch, objective) };
     let weights = network.starting_weights(job.seed);

@@ -13,11 +13,12 @@ use facekiln::data::{Framing, generated_faces};
 use facekiln::models::{Architecture, Model};
 use facekiln::random::dropout_keeps;
 use facekiln::tape::{
-    ImageSet, Job, Loss, Network, Noise, Objective, Op, Optimizer, OptimizerKind, Placement, Precision,
-    RateMemory, Role, Sample, Shape,
+    ImageSet, Job, Loss, MarginKind, Network, Noise, Objective, Op, Optimizer, OptimizerKind, Placement,
+    Precision, RateMemory, Role, Sample, Shape,
 };
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
+use serde_json::json;
 
 const CLASSES: usize = 4;
 const IMAGES_EACH: usize = 4;
@@ -52,24 +53,34 @@ struct Record {
 
 impl Record {
     fn of(architecture: Architecture, optimizers: &[&str]) -> Self {
+        Self::with_loss(architecture, Loss::JOINT, optimizers)
+    }
+
+    fn with_loss(architecture: Architecture, loss: Loss, optimizers: &[&str]) -> Self {
+        let margin = (loss.cosine_margin)
+            .map(|it| json!({"kind": format!("{:?}", it.kind), "margin": it.size, "scale": it.scale}));
         let metadata = [
             ("model", architecture.model.to_string()),
             ("levels", architecture.levels.to_string()),
             ("input", architecture.input.to_string()),
             ("optimizers", optimizers.join(" ")),
             ("rates", format!("{RATES:?}")),
+            ("margin", json!(margin).to_string()),
             ("weight_decay", WEIGHT_DECAY.to_string()),
         ];
         let mut record =
             Self { metadata: metadata.map(|(key, it)| (key.into(), it)).into(), ..Self::default() };
         let faces = generated_faces(CLASSES, IMAGES_EACH, Framing::exact(architecture.input), 0);
-        let network = architecture.network(CLASSES, DROPOUT).unwrap();
+        let mut network = architecture.network(CLASSES, DROPOUT).unwrap();
+        if let Some(margin) = loss.cosine_margin {
+            network = network.by_cosine(margin.scale).unwrap();
+        }
         let weights = network.starting_weights(0);
         for (position, &name) in optimizers.iter().enumerate() {
             let job = Job {
                 batch: BATCHES[0].len(),
                 precision: Precision::F32,
-                objective: Objective::Loss(Loss::JOINT),
+                objective: Objective::Loss(loss),
                 optimizer: optimizer(name),
                 images: Some(ImageSet::new(faces.labels.len(), architecture.input)),
                 seed: 0,
@@ -110,7 +121,11 @@ impl Record {
             let it = outcome.loss.unwrap().terms;
             let terms = vec![it.total, it.softmax, it.center, it.triplet, it.penalty];
             if is_first && step == 1 {
-                assert!(terms.iter().all(|&term| term > 0.0), "a term adds nothing to the gradient: {it:?}");
+                let used = if network.cosine_scale().is_some() { 2 } else { terms.len() };
+                assert!(
+                    terms[..used].iter().all(|&term| term > 0.0),
+                    "a term adds nothing to the gradient: {it:?}"
+                );
                 self.parameters("expected/gradient", &network, outcome.gradients, |role| {
                     role != Role::Statistic
                 });
@@ -183,6 +198,29 @@ fn the_lightcnns_agree_with_pytorch() {
     assert_parity(Model::Lightcnn29, 3, Shape::new(16, 16, 1), &OPTIMIZERS);
     assert_parity(Model::Lightcnn29v2, 3, Shape::new(16, 16, 1), &["adam"]);
     assert_parity(Model::Lightcnn9, 3, Shape::new(32, 16, 1), &["adam"]);
+}
+
+#[test]
+#[ignore = "needs PyTorch: run `make parity`"]
+fn arcface_and_cosface_agree_with_pytorch() {
+    // An untrained network's angles are near π / 2, so this margin takes some of them past π − m.
+    let wide = Loss::with_margin(MarginKind::ArcFace, 1.57, 30.0);
+    for (model, loss) in
+        [(Model::Resnet18New, Loss::ARCFACE), (Model::Lightcnn9, Loss::COSFACE), (Model::Lightcnn9, wide)]
+    {
+        let architecture = Architecture { input: Shape::new(16, 32, 1), ..Architecture::new(model) };
+        assert_success(&Record::with_loss(architecture, loss, &["sgd"]).compare());
+    }
+}
+
+#[test]
+#[ignore = "needs PyTorch: run `make parity`"]
+fn pytorch_and_onnx_runtime_name_by_cosine_with_an_arcface_model() {
+    let workspace = common::Workspace::new();
+    workspace.train("--out run --loss arcface --steps 2 --dropout 0.5").json();
+    workspace.run("export run/model.safetensors --out model.onnx").assert_ends(0, &[]);
+    let files = ["run/model.safetensors", "model.onnx"].map(|name| workspace.path(name));
+    assert_success(&python("cosine_model.py", &[&files[0], &files[1]]));
 }
 
 /// One run shows both that two levels agree and that the comparison can fail.

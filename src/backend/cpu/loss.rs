@@ -1,11 +1,12 @@
-//! The loss terms and their gradients. They are a sliver of a step, so they are taken in f64.
+//! The distance terms, their gradients and the total. They are a sliver of a step, so they are taken in f64.
 
 use rayon::prelude::*;
 
 use super::memory::Frame;
 use super::scratch::{Needs, Scratch};
+use super::softmax::cross_entropy;
 use super::{centres, fail};
-use crate::tape::instruction::{Distances, LossInput, Losses, MoveCentres};
+use crate::tape::instruction::{Distances, Losses, MoveCentres};
 use crate::tape::{Loss, LossTerms, Mined, Sample};
 
 pub fn needs(it: &Losses, batch: usize) -> Needs {
@@ -16,8 +17,9 @@ pub fn needs(it: &Losses, batch: usize) -> Needs {
 pub fn run(it: &Losses, frame: &Frame, scratch: &mut Scratch) {
     let (state, loss) = (frame.state(), &it.loss);
     let samples = frame.samples(*state);
-    let softmax =
-        it.logits.map_or(0.0, |logits| cross_entropy(it, logits, samples, frame, &mut scratch.wide));
+    let softmax = it
+        .logits
+        .map_or(0.0, |logits| cross_entropy(loss, logits, it.classes, samples, frame, &mut scratch.wide));
     let DistanceTerms { center, triplet, penalty, triplets } = it
         .distances
         .map(|distances| distance_terms(loss, distances, samples, frame, &mut scratch.wide))
@@ -32,32 +34,6 @@ pub fn run(it: &Losses, frame: &Frame, scratch: &mut Scratch) {
     if !total.is_finite() {
         fail(state);
     }
-}
-
-fn cross_entropy(
-    it: &Losses,
-    logits: LossInput,
-    samples: &[Sample],
-    frame: &Frame,
-    space: &mut [f64],
-) -> f64 {
-    let (width, batch) = (logits.values.shape.channels, samples.len() as f64);
-    let rows = frame.read::<f32>(logits.values.buffer).par_chunks(width);
-    let gradients = frame.write::<f32>(logits.gradient).par_chunks_mut(width);
-    let losses = &mut space[..samples.len()];
-    (rows, gradients, samples, &mut *losses).into_par_iter().for_each(|(row, gradient, sample, loss)| {
-        let label = sample.label as usize;
-        let largest = f64::from(row[..it.classes].iter().copied().fold(f32::NEG_INFINITY, f32::max));
-        let shifted = |class: usize| f64::from(row[class]) - largest;
-        let log_sum = (0..it.classes).map(|class| shifted(class).exp()).sum::<f64>().ln();
-        *loss = log_sum - shifted(label);
-        gradient[it.classes..].fill(0.0);
-        for (class, gradient) in gradient[..it.classes].iter_mut().enumerate() {
-            let error = (shifted(class) - log_sum).exp() - f64::from(class == label);
-            *gradient = (it.loss.softmax_weight * error / batch) as f32;
-        }
-    });
-    losses.iter().sum::<f64>() / batch
 }
 
 #[derive(Default)]

@@ -16,7 +16,9 @@ mod parallel;
 mod pointwise;
 mod pool;
 mod registers;
+mod rescale;
 mod scratch;
+mod softmax;
 #[cfg(test)]
 mod tests;
 mod vector;
@@ -144,6 +146,9 @@ fn execute(instruction: &Instruction, frame: &Frame, scratch: &mut Scratch, sett
         Instruction::Add(it) => pointwise::add(it, frame),
         Instruction::Gate(it) => pointwise::gate(it, frame),
         Instruction::Dropout(it) => pointwise::dropout(it, frame),
+        Instruction::Rescale(it) => rescale::forward(it, frame),
+        Instruction::RescaleGradient(it) => rescale::gradient(it, frame),
+        Instruction::Scoring(it) => softmax::score(it, frame),
         Instruction::Losses(it) => loss::run(it, frame, scratch),
         Instruction::MoveCentres(it) => centres::run(it, frame, scratch),
         Instruction::Update(it) => optimizer::update(it, frame),

@@ -3,10 +3,10 @@
 use super::launch::{BLOCK, Field, Launch, fields};
 use super::lower::Lowering;
 use crate::tape::Loss;
-use crate::tape::instruction::{LossInput, Losses, MoveCentres};
+use crate::tape::instruction::{Losses, MoveCentres};
 
 /// The sizes of the kernels' own records.
-const SAMPLE_TERMS_BYTES: usize = 7 * size_of::<f32>();
+const SAMPLE_TERMS_BYTES: usize = 6 * size_of::<f32>();
 const HINGE_WEIGHTS_BYTES: usize = 2 * size_of::<f32>();
 const LINK_BYTES: usize = 2 * size_of::<u32>();
 
@@ -14,30 +14,29 @@ impl Lowering {
     pub fn losses(&self, Losses { loss, classes, logits, distances }: Losses) -> Vec<Launch> {
         let batch = self.job.batch;
         let embedding = distances.map(|it| it.embedding);
-        let buffers =
-            |input: Option<LossInput>| fields![input.map(|it| it.values.buffer), input.map(|it| it.gradient)];
-        let width = |input: Option<LossInput>| input.map_or(0, |it| it.values.shape.channels);
+        let width = embedding.map_or(0, |it| it.values.shape.channels);
 
-        let rows = batch * width(embedding) * size_of::<f32>();
-        let mut scratch_bytes = 0;
+        let rows = batch * width * size_of::<f32>();
+        // The samples' cross-entropies come first.
+        let mut scratch_bytes = (batch * size_of::<f32>()).next_multiple_of(16);
         let scratch = [rows, rows, rows, batch * SAMPLE_TERMS_BYTES, HINGE_WEIGHTS_BYTES].map(|bytes| {
             scratch_bytes += bytes;
             Field::Scratch(scratch_bytes - bytes)
         });
         let fields = fields![
-            fields![self.feed, buffers(logits), buffers(embedding)],
+            fields![self.feed, logits.map_or(Field::Null, |_| Field::Scratch(0))],
+            fields![embedding.map(|it| it.values.buffer), embedding.map(|it| it.gradient)],
             fields![
                 distances.map(|it| it.centres),
                 distances.map(|it| it.moved),
                 distances.map(|it| it.mined),
                 distances.map(|it| it.rows)
             ],
-            fields![scratch.to_vec(), batch, classes, width(logits), width(embedding)],
+            fields![scratch.to_vec(), batch, width],
             fields![loss.softmax_weight, loss.center_weight, loss.triplet_weight, loss.penalty_weight],
             fields![loss.margin, Loss::SMALLEST_LENGTH, loss.raw_features],
         ];
         let kernels = [
-            ("softmax", batch, logits.is_some()),
             ("scale_features", batch, distances.is_some()),
             ("mine", batch, distances.is_some()),
             ("loss_tally", 1, true),
@@ -47,11 +46,11 @@ impl Lowering {
             scratch_bytes,
             ..Launch::new("loss", self.typed(kernel), blocks, fields.clone())
         };
-        kernels
+        let own = kernels
             .into_iter()
             .filter(|&(.., needed)| needed)
-            .map(|(kernel, blocks, _)| launch(kernel, blocks))
-            .collect()
+            .map(|(kernel, blocks, _)| launch(kernel, blocks));
+        logits.into_iter().flat_map(|logits| self.cross_entropy(logits, classes, &loss)).chain(own).collect()
     }
 }
 

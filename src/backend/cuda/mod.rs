@@ -2,9 +2,12 @@
 
 mod code;
 mod conv;
+#[cfg(test)]
+mod coverage;
 mod executor;
 mod gpu;
 mod graph;
+mod head;
 mod launch;
 mod loss;
 mod lower;

@@ -1,9 +1,12 @@
 //! The softmax, center, triplet and penalty terms, with their mining and centres.
 
+use std::f64::consts::PI;
+
 use ndarray::{Array1, Array2, ArrayView1, ArrayView2, Axis};
 
+use super::rescale;
 use super::select::{Overruled, pick};
-use crate::tape::{Loss, Mined};
+use crate::tape::{CosineMargin, Loss, MarginKind, Mined};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Centres {
@@ -74,14 +77,13 @@ pub fn evaluate(
         overruled: Vec::new(),
     };
     if loss.uses_logits() {
-        let (mean, gradient) = cross_entropy(logits, labels);
+        let (mean, gradient) = cross_entropy(logits, labels, loss.cosine_margin);
         outcome.terms.softmax = mean;
         outcome.logits_gradient = Some(gradient * loss.softmax_weight);
     }
     if loss.uses_embedding() {
         if !loss.raw_features {
-            outcome.lengths =
-                embedding.map_axis(Axis(1), |row| row.dot(&row).sqrt().max(Loss::SMALLEST_LENGTH));
+            outcome.lengths = rescale::lengths(embedding);
         }
         let lengths = outcome.lengths.clone().insert_axis(Axis(1));
         let batch = Batch { features: &embedding / &lengths, labels, centres, followed };
@@ -90,16 +92,9 @@ pub fn evaluate(
         batch.penalty(loss, &mut outcome);
         batch.move_centres(loss.center_rate, &mut outcome.centres);
 
-        let mut gradient = batch.gradient(&outcome.pulls);
-        for (sample, mut row) in gradient.rows_mut().into_iter().enumerate() {
-            // Scaling to unit length removes the part of the gradient along the embedding.
-            if !loss.raw_features && outcome.lengths[sample] > Loss::SMALLEST_LENGTH {
-                let feature = batch.features.row(sample);
-                let along = row.dot(&feature);
-                row.scaled_add(-along, &feature);
-            }
-        }
-        outcome.embedding_gradient = Some(gradient / lengths);
+        let gradient = batch.gradient(&outcome.pulls);
+        outcome.embedding_gradient =
+            Some(if loss.raw_features { gradient } else { rescale::backward(embedding, gradient.view()) });
     }
     let terms = &mut outcome.terms;
     terms.total = loss.softmax_weight * terms.softmax
@@ -110,18 +105,40 @@ pub fn evaluate(
 }
 
 /// The mean and its gradient.
-fn cross_entropy(logits: ArrayView2<f64>, labels: &[usize]) -> (f64, Array2<f64>) {
+fn cross_entropy(
+    logits: ArrayView2<f64>,
+    labels: &[usize],
+    margin: Option<CosineMargin>,
+) -> (f64, Array2<f64>) {
     let mut gradient = Array2::zeros(logits.dim());
     let mut sum = 0.0;
     for (sample, &label) in labels.iter().enumerate() {
-        let row = logits.row(sample);
+        let (mut row, mut slope) = (logits.row(sample).to_owned(), 1.0);
+        if let Some(margin) = margin {
+            (row[label], slope) = target_logit(margin, row[label]);
+        }
         let shifted = &row - row.fold(f64::MIN, |largest, &logit| largest.max(logit));
         let log_chances = &shifted - shifted.exp().sum().ln();
         sum -= log_chances[label];
         gradient.row_mut(sample).assign(&log_chances.exp());
-        gradient[[sample, label]] -= 1.0;
+        gradient[[sample, label]] = (gradient[[sample, label]] - 1.0) * slope;
     }
     (sum / labels.len() as f64, gradient / labels.len() as f64)
+}
+
+/// What a margin makes of the logit of a sample's own class, and the derivative of that.
+pub fn target_logit(CosineMargin { kind, size, scale }: CosineMargin, logit: f64) -> (f64, f64) {
+    let cosine = logit / scale;
+    match kind {
+        MarginKind::CosFace => (scale * (cosine - size), 1.0),
+        MarginKind::ArcFace if cosine <= (PI - size).cos() => (scale * (cosine - size * size.sin()), 1.0),
+        MarginKind::ArcFace => {
+            let (square, floor) = (1.0 - cosine.powi(2), CosineMargin::SMALLEST_SQUARED_SINE);
+            let sine = square.max(floor).sqrt();
+            let sine_slope = if square > floor { -cosine / sine } else { 0.0 };
+            (scale * (cosine * size.cos() - sine * size.sin()), size.cos() - sine_slope * size.sin())
+        }
+    }
 }
 
 struct Batch<'a> {

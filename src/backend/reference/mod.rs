@@ -9,6 +9,7 @@ mod mean;
 mod norm;
 mod optimizer;
 mod pass;
+pub(crate) mod rescale;
 mod select;
 
 use std::collections::HashMap;
@@ -18,7 +19,7 @@ use ndarray::{Array2, Array4, ArrayView2};
 use super::Choices;
 use crate::tape::{Job, Loss, Network, Normalisation, Objective, Op, Sample, Value, Weights};
 pub use gather::gather;
-pub use loss::{Centres, LossOutcome, Pull, Target, Terms};
+pub use loss::{Centres, LossOutcome, Pull, Target, Terms, target_logit};
 pub use norm::Moments;
 use optimizer::OptimizerState;
 pub use pass::{Partials, Pass};

@@ -1,11 +1,12 @@
 //! Each operation of the tape, forward and backward.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
-use ndarray::Axis;
+use ndarray::{ArrayView2, Axis};
 
 use super::select::{Overruled, Route};
-use super::{Moments, Tensor, conv, mean, norm};
+use super::{Moments, Tensor, conv, mean, norm, rescale};
 use crate::backend::Choices;
 use crate::random::dropout_keeps;
 use crate::tape::{NORM_MOMENTUM, Network, NormParameters, Op, ParameterId, Value, Window};
@@ -41,9 +42,12 @@ impl<'a> Pass<'a> {
         let mut overruled = Vec::new();
         let result = match op {
             Op::Image | Op::Variable => return overruled,
-            Op::Conv { input, weight, bias, .. } | Op::Linear { input, weight, bias } => {
+            Op::Conv { input, weight, bias, .. } | Op::Linear { input, weight, bias, .. } => {
                 let bias = bias.map(|bias| self.parameter(bias));
-                self.geometry(value, input).forward(&self.values[&input], self.parameter(weight), bias)
+                self.geometry(value, input).forward(&self.values[&input], &self.filters(op, weight), bias)
+            }
+            Op::Rescale { input, length } => {
+                super::from_rows(rescale::unit(super::rows(&self.values[&input])) * length)
             }
             Op::Mfm { input } | Op::MaxPool { input, .. } | Op::Relu { input } => {
                 let input = &self.values[&input];
@@ -75,14 +79,21 @@ impl<'a> Pass<'a> {
     /// Passes a value's gradient back through its operation, in training.
     pub fn differentiate(&self, value: Value, gradient: &Tensor) -> Partials {
         let mut parameters = Vec::new();
-        let inputs = match self.network.op(value) {
+        let op = self.network.op(value);
+        let inputs = match op {
             Op::Image | Op::Variable => vec![],
-            Op::Conv { input, weight, bias, .. } | Op::Linear { input, weight, bias } => {
-                let (by_input, by_weight) = self.geometry(value, input).backward(
+            Op::Conv { input, weight, bias, .. } | Op::Linear { input, weight, bias, .. } => {
+                let (by_input, mut by_weight) = self.geometry(value, input).backward(
                     &self.values[&input],
-                    self.parameter(weight),
+                    &self.filters(op, weight),
                     gradient,
                 );
+                if let Op::Linear { unit_rows: true, .. } = op {
+                    let rows = self.matrix(weight);
+                    let by_unit =
+                        ArrayView2::from_shape(rows.dim(), &by_weight).expect("it has the weight's size");
+                    by_weight = rescale::backward(rows, by_unit).flatten().to_vec();
+                }
                 parameters.push((weight.index(), by_weight));
                 parameters
                     .extend(bias.map(|it| (it.index(), super::rows(gradient).sum_axis(Axis(0)).to_vec())));
@@ -94,6 +105,10 @@ impl<'a> Pass<'a> {
                     mean::backward(window, gradient, &mut by_input);
                 }
                 vec![(input, by_input)]
+            }
+            Op::Rescale { input, length } => {
+                let by_input = rescale::backward(super::rows(&self.values[&input]), super::rows(gradient));
+                vec![(input, super::from_rows(by_input * length))]
             }
             Op::Add { left, right } => vec![(left, gradient.clone()), (right, gradient.clone())],
             Op::AveragePool { input } => {
@@ -138,6 +153,23 @@ impl<'a> Pass<'a> {
 
     pub fn parameter(&self, parameter: ParameterId) -> &'a [f64] {
         &self.weights[parameter.index()]
+    }
+
+    /// A linear layer's weight, with a row an output.
+    pub fn matrix(&self, weight: ParameterId) -> ArrayView2<'a, f64> {
+        let (values, rows) =
+            (self.parameter(weight), self.network.parameters()[weight.index()].dimensions[0]);
+        ArrayView2::from_shape((rows, values.len() / rows), values).expect("the rows are whole")
+    }
+
+    /// What a layer multiplies by.
+    fn filters(&self, op: Op, weight: ParameterId) -> Cow<'a, [f64]> {
+        match op {
+            Op::Linear { unit_rows: true, .. } => {
+                rescale::unit(self.matrix(weight)).flatten().to_vec().into()
+            }
+            _ => self.parameter(weight).into(),
+        }
     }
 
     /// A linear layer that flattens channel first is a convolution whose window is the whole map.

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use super::messages::{Attribute, Graph, Node, Tensor, ValueInfo};
-use crate::tape::{NORM_EPSILON, Network, Normalisation, Op, ParameterId, Value, Window};
+use crate::tape::{Loss, NORM_EPSILON, Network, Normalisation, Op, ParameterId, Value, Window};
 
 const INPUT: &str = "images";
 
@@ -27,6 +27,9 @@ pub fn graph(network: &Network, weights: &[Vec<f32>], outputs: &[(&str, Value)])
         writer.push("Flatten", vec![writer.name(value)], vec![name.into()], &[]);
         writer.graph.output.push(ValueInfo::batch(name, &[shape.channels]));
     }
+    // A classifier by cosine has no use for its bias.
+    let Graph { initializer, node, .. } = &mut writer.graph;
+    initializer.retain(|tensor| node.iter().any(|node| node.input.contains(&tensor.name)));
     Ok(writer.graph)
 }
 
@@ -46,9 +49,18 @@ impl Writer<'_> {
                 let inputs = self.with_parameters(self.name(input), [weight].into_iter().chain(bias));
                 self.node("Conv", inputs, &sliding(window))
             }
-            Op::Linear { input, weight, bias } => {
+            Op::Rescale { input, length } => {
+                let name = format!("length_{}", self.graph.node.len());
+                self.graph.initializer.push(Tensor::new(&name, &[], &[length as f32]));
+                let unit = self.unit_rows(self.name(input));
+                self.node("Mul", vec![unit, name], &[])
+            }
+            Op::Linear { input, weight, bias, unit_rows } => {
                 let rows = self.node("Flatten", vec![self.name(input)], &[]);
-                let inputs = self.with_parameters(rows, [weight].into_iter().chain(bias));
+                let mut inputs = self.with_parameters(rows, [weight].into_iter().chain(bias));
+                if unit_rows {
+                    inputs[1] = self.unit_rows(inputs[1].clone());
+                }
                 let sums = self.node("Gemm", inputs, &[Attribute::integer("transB", 1)]);
                 self.node("Unsqueeze", vec![sums], &[Attribute::integers("axes", &[2, 3])])
             }
@@ -90,6 +102,15 @@ impl Writer<'_> {
             }
         }
         pixels
+    }
+
+    /// `LpNormalization` would do, but few runtimes have it.
+    fn unit_rows(&mut self, rows: String) -> String {
+        let floor = format!("smallest_length_{}", self.graph.node.len());
+        self.graph.initializer.push(Tensor::new(&floor, &[], &[Loss::SMALLEST_LENGTH as f32]));
+        let lengths = self.node("ReduceL2", vec![rows.clone()], &[Attribute::integers("axes", &[1])]);
+        let lengths = self.node("Max", vec![lengths, floor], &[]);
+        self.node("Div", vec![rows, lengths], &[])
     }
 
     fn name(&self, value: Value) -> String {

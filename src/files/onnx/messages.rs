@@ -102,7 +102,7 @@ pub struct Tensor {
     #[prost(int32, tag = 2)]
     data_type: i32,
     #[prost(string, tag = 8)]
-    name: String,
+    pub name: String,
     #[prost(bytes = "vec", tag = 9)]
     raw_data: Vec<u8>,
 }

@@ -125,6 +125,8 @@ fn operation(instruction: Instruction, product: &str) -> String {
         Instruction::Add(_) => return "add".into(),
         Instruction::Gate(_) => return "relu".into(),
         Instruction::Dropout(_) => return "dropout".into(),
+        Instruction::Rescale(_) | Instruction::RescaleGradient(_) => return "rescale".into(),
+        Instruction::Scoring(_) => return "score".into(),
         Instruction::Losses(_) => return "loss".into(),
         Instruction::MoveCentres(_) => return "centres".into(),
         Instruction::Update(_) => return "update".into(),
