@@ -32,6 +32,11 @@ trait Executor {
     /// Overwrites the whole buffer.
     fn write(&mut self, buffer: Buffer, bytes: &[u8]) -> Result<()>;
 
+    /// Like [`Self::write`], but it may overtake the phases that have been started, which must not use the buffer.
+    fn send(&mut self, buffer: Buffer, bytes: &[u8]) -> Result<()> {
+        self.write(buffer, bytes)
+    }
+
     /// Reads the whole buffer, once everything before has finished.
     fn read(&mut self, buffer: Buffer, bytes: &mut [u8]) -> Result<()>;
 

@@ -53,7 +53,7 @@ pub struct Session {
 }
 
 impl Session {
-    /// `images` holds the job's image set, one image after another, each row by row.
+    /// `images` holds the job's image set, one image after another, each row by row, or is empty if they come later.
     pub fn new(
         device: &Device,
         network: &Network,
@@ -63,7 +63,7 @@ impl Session {
     ) -> Result<Self> {
         let plan = Arc::new(Plan::new(network, job, device.target())?);
         ensure!(
-            images.len() == plan.images.len,
+            images.is_empty() || images.len() == plan.images.len,
             "{} bytes of images were planned, not {}",
             plan.images.len,
             images.len()
@@ -80,6 +80,13 @@ impl Session {
     pub fn set_images(&mut self, images: &[u8]) -> Result<()> {
         ensure!(images.len() <= self.plan.images.len, "there are more images than were planned");
         self.write(self.plan.images, images)
+    }
+
+    /// Replaces the job's images from number `first` on, while launched steps that use none of them go on.
+    pub(crate) fn send_images(&mut self, first: usize, images: &[u8]) -> Result<()> {
+        let start = first * self.plan.job.images.map_or(0, |set| set.stored.elements());
+        ensure!(start + images.len() <= self.plan.images.len, "there are more images than were planned");
+        self.executor.send(self.plan.images.slice(start..start + images.len()), images)
     }
 
     pub fn plan(&self) -> &Plan {
@@ -99,12 +106,20 @@ impl Session {
     /// Takes one step for each scheduled rate, on as many batches of `samples`, and waits only at the end.
     /// At most [`FEED_SLOTS`] steps fit in one call. Fails with [`NonFinite`] if a step did.
     pub fn train(&mut self, samples: &[Sample], rates: &[f64]) -> Result<Vec<LossTerms>> {
+        self.launch(samples, rates)?;
+        self.finish(rates.len())
+    }
+
+    /// The first half of [`Self::train`]. On a GPU it returns while the steps run.
+    pub fn launch(&mut self, samples: &[Sample], rates: &[f64]) -> Result<()> {
         self.queue(samples, rates)?;
-        for _ in rates {
-            self.run(Phase::Step)?;
-        }
+        rates.iter().try_for_each(|_| self.run(Phase::Step))
+    }
+
+    /// Waits for the `steps` that were launched.
+    pub fn finish(&mut self, steps: usize) -> Result<Vec<LossTerms>> {
         match self.state()?.failed {
-            0 => self.losses(rates.len()),
+            0 => self.losses(steps),
             step => Err(NonFinite { step: step as usize }.into()),
         }
     }

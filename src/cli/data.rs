@@ -9,6 +9,10 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::output::note;
 
+pub const DATA_HELP: &str =
+    "A folder of faces, a list or CSV of paths and labels, RecordIO, a pack, MNIST, or a zip or tar of one";
+/// How many of the images that are left out are named at once.
+const IMAGES_NAMED: usize = 1000;
 /// How many people the line about the data names.
 const PEOPLE_NAMED: usize = 3;
 
@@ -30,7 +34,7 @@ pub fn with_bar<T>(verb: &str, read: impl FnOnce(Progress) -> Result<T>) -> Resu
 
 /// The set to train on. Whatever is left out of it is named.
 pub fn for_training(settings: &Settings) -> Result<Dataset> {
-    let data = with_bar("decoding", |progress| settings.read_dataset(progress))?;
+    let data = with_bar("reading", |progress| settings.read_dataset(progress))?;
     let Ignored { unreadable, leaks, strangers, .. } = &data.ignored;
     note_clutter(&data.ignored);
     note_left_out(unreadable);
@@ -48,7 +52,10 @@ pub fn note_clutter(ignored: &Ignored) {
 }
 
 pub fn note_left_out(unreadable: &[Unreadable]) {
-    unreadable.iter().for_each(|image| note(format!("leaving out {image}")));
+    unreadable.iter().take(IMAGES_NAMED).for_each(|image| note(format!("leaving out {image}")));
+    if let Some(more @ 1..) = unreadable.len().checked_sub(IMAGES_NAMED) {
+        note(format!("leaving out {more} more images, which `facekiln inspect` names"));
+    }
 }
 
 pub fn clutter(Ignored { files, folders, .. }: &Ignored) -> Option<String> {
@@ -75,6 +82,11 @@ pub fn describe(settings: &Settings, data: &Dataset, split: &Split) {
         split.train.len(),
         split.holdout.len()
     ));
+    if data.is_streamed() {
+        note(
+            "the set is streamed: an image is decoded when a step needs it, and named then if it is damaged",
+        );
+    }
     if data.has_own_split() {
         note("the set brings its own split, so --holdout has no effect");
     }

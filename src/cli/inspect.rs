@@ -10,7 +10,7 @@ use facekiln::tape::Shape;
 use facekiln::train::{ContactSheet, Flags, Settings, StepFlags};
 use serde::Serialize;
 
-use super::data::{clutter, with_bar};
+use super::data::{DATA_HELP, clutter, with_bar};
 use super::output::{note, print, print_json};
 use super::{Failure, Global, note_idle};
 
@@ -21,7 +21,7 @@ const SHEET: &str = "As for train";
 
 #[derive(Args)]
 pub struct Arguments {
-    /// A folder of faces, a list or CSV of paths and labels, MNIST, or a zip or tar of one
+    #[arg(help = DATA_HELP)]
     data: PathBuf,
     /// The folder that a list's paths start from [default: the list's own]
     #[arg(long, value_name = "DIR")]
@@ -70,7 +70,7 @@ fn parse_sheet(text: &str) -> Result<PathBuf> {
 
 pub fn run(arguments: Arguments, global: &Global) -> Result<(), Failure> {
     let Arguments {
-        data,
+        data: path,
         root,
         landmarks,
         sheet,
@@ -84,7 +84,7 @@ pub fn run(arguments: Arguments, global: &Global) -> Result<(), Failure> {
     } = arguments;
     let step = StepFlags { model, input, ..StepFlags::default() };
     let flags = Flags {
-        data: Some(data),
+        data: Some(path.clone()),
         root,
         landmarks,
         template,
@@ -98,7 +98,13 @@ pub fn run(arguments: Arguments, global: &Global) -> Result<(), Failure> {
     let settings = Settings::new(flags).map_err(Failure::Usage)?;
     note_idle(&settings);
 
-    let data = with_bar("decoding", |progress| settings.read_as_found(progress))?;
+    let data = with_bar("decoding", |progress| {
+        let images = settings.images()?.context("there is no set to inspect")?;
+        let own = images.framing().filter(|_| model.is_none() && input.is_none());
+        images
+            .survey(own.unwrap_or(settings.framing()), progress)
+            .with_context(|| format!("cannot inspect {path:?}"))
+    })?;
     let inspection = Inspection::new(&data);
     if !global.json {
         print_inspection(&inspection, &data)?;

@@ -13,6 +13,7 @@ mod identify;
 mod import;
 mod inspect;
 mod output;
+mod pack;
 mod pages;
 mod profile;
 mod progress;
@@ -55,6 +56,8 @@ enum Command {
     Report(report::Arguments),
     /// Show what a set of faces holds, and what is wrong with it
     Inspect(inspect::Arguments),
+    /// Decode a large set once, into one file that trains fast
+    Pack(pack::Arguments),
     /// Cut aligned faces from photos with landmarks
     Align(align::Arguments),
     /// Score a model: by naming a set's images, or on pairs
@@ -179,6 +182,7 @@ fn run(Cli { command, global }: Cli) -> Result<(), Failure> {
         Command::Train(arguments) => train::run(*arguments, &global),
         Command::Report(arguments) => Ok(report::run(arguments, &global)?),
         Command::Inspect(arguments) => inspect::run(arguments, &global),
+        Command::Pack(arguments) => pack::run(arguments, &global),
         Command::Align(arguments) => Ok(align::run(arguments, &global)?),
         Command::Eval(arguments) => eval::run(arguments, &global),
         Command::Calibrate(arguments) => calibrate::run(arguments, &global),

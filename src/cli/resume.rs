@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use facekiln::data::Manifest;
+use facekiln::data::{Dataset, Manifest, Split};
 use facekiln::train::{Checkpoint, Flags, RunFolder, Settings, Trainer};
 
 use super::Failure;
@@ -28,8 +28,9 @@ impl Earlier {
         };
         let over_config = |flags: Flags| flags.over_file(&folder.config_path()).and_then(Settings::new);
         let saved = over_config(Flags::default())?;
-        let settings = over_config(Flags { tuned: None, ..given.clone() }).map_err(Failure::Usage)?;
+        let mut settings = over_config(Flags { tuned: None, ..given.clone() }).map_err(Failure::Usage)?;
         check_settings(&saved, &settings, out, &folder)?;
+        settings.keep_streaming();
 
         let checkpoint = if folder.is_finished() { None } else { folder.checkpoint()? };
         if let Some(Checkpoint { run, .. }) = &checkpoint {
@@ -41,11 +42,14 @@ impl Earlier {
         Ok(Some((Self { folder, checkpoint }, settings)))
     }
 
-    pub fn check_images(&self, now: &Manifest) -> Result<()> {
-        if let Some(change) = self.folder.changed_images(now)? {
+    pub fn check_images(&self, data: &Dataset, split: &Split) -> Result<()> {
+        if let Some(change) = self.folder.changed_images(data, split)? {
             bail!("cannot resume, since the data has changed: {change}. Put it back, or give another --out");
         }
-        let is_same = self.checkpoint.as_ref().is_none_or(|it| it.run.data == now.digest());
+        let is_same = self
+            .checkpoint
+            .as_ref()
+            .is_none_or(|it| it.run.data == Manifest::digest_of(Manifest::lines(data, split)));
         ensure!(is_same, "cannot resume, since the checkpoint was trained on other data");
         Ok(())
     }

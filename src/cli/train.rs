@@ -7,17 +7,18 @@ use anyhow::{Result, anyhow};
 use clap::Args;
 use facekiln::backend::Device;
 use facekiln::data::{Dataset, Manifest, Split};
+use facekiln::eval::Tests;
 use facekiln::models::Model;
 use facekiln::report::Reporter;
 use facekiln::tape::{Network, Precision, Weights};
 use facekiln::train::{
     Checkpoint, Diverged, Event, Flags, Head, ModelFile, Occasion, Outcome, Pretrained, RunFolder,
-    RunIdentity, Saving, Settings, Stopped, Trainer,
+    RunIdentity, Saving, Settings, Stopped, Trainer, Verified,
 };
 use serde::{Deserialize, Serialize};
 
 use super::output::{note, print, print_json};
-use super::progress::Progress;
+use super::progress::{self, Progress};
 use super::resume::Earlier;
 use super::signals::Signals;
 use super::{Failure, Global, note_idle};
@@ -51,6 +52,8 @@ struct Figures {
     steps_without_triplets: usize,
     loss: Option<f64>,
     accuracy: Option<f64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    verification: Vec<Verified>,
 }
 
 #[derive(Serialize)]
@@ -141,10 +144,7 @@ fn recall(earlier: &Earlier, settings: &Settings, data_is_given: bool) -> Result
     if data_is_given {
         let mut data = settings.dataset()?;
         mark_seen(&mut data, settings, Some(earlier))?;
-        earlier.check_images(&Manifest::new(
-            &data,
-            &Split::new(&data, settings.recipe.holdout, settings.recipe.seed),
-        ))?;
+        earlier.check_images(&data, &Split::new(&data, settings.recipe.holdout, settings.recipe.seed))?;
     }
     Ok(Summary::new(earlier.folder.result()?, started, &earlier.folder))
 }
@@ -156,15 +156,20 @@ fn train(
     out: &Path,
     signals: &Signals,
 ) -> Result<Summary> {
-    let (Start { settings, earlier, pretrained }, started) = (start, Instant::now());
+    let (Start { mut settings, earlier, pretrained }, started) = (start, Instant::now());
+    let tests = Tests::read(&settings)?;
     let mut data = super::data::for_training(&settings)?;
+    settings.record_streaming(&data);
     mark_seen(&mut data, &settings, earlier.as_ref())?;
     let network = settings.network(data.classes.len())?;
     let weights = pretrained.map(|model| adapt(model, &settings, &network, &data)).transpose()?;
     let mut trainer = Trainer::new(device, &network, &data, &settings.recipe)?;
     weights.map_or(Ok(()), |weights| trainer.start_from(&weights))?;
-    let manifest = Manifest::new(&data, trainer.split());
-    earlier.iter().try_for_each(|earlier| earlier.check_images(&manifest))?;
+    earlier.iter().try_for_each(|earlier| earlier.check_images(&data, trainer.split()))?;
+    if let Some(mut verifier) = tests.load(device, precision, &settings, &network, &data)? {
+        verifier.doubts.iter().for_each(|doubt| note(format!("warning: --verify: {doubt}")));
+        trainer.verify_with(settings.verify_every(), move |weights, step| verifier.score(weights, step));
+    }
     describe(&settings, &data, &trainer);
     let (train_images, holdout_images) = (trainer.split().train.len(), trainer.split().holdout.len());
     let batch_size = trainer.batch();
@@ -179,10 +184,10 @@ fn train(
             RunFolder::claim(out, &config, |message| note(message))?
         }
     };
-    folder.record_images(&manifest)?;
+    folder.record_images(&data, trainer.split())?;
     let identity = RunIdentity {
         settings: settings.to_toml(None)?,
-        data: manifest.digest(),
+        data: Manifest::digest_of(Manifest::lines(&data, trainer.split())),
         classes: data.classes.clone(),
         engine,
     };
@@ -201,6 +206,7 @@ fn train(
         steps_without_triplets: outcome.steps_without_triplets,
         loss: outcome.loss,
         accuracy: outcome.accuracy,
+        verification: outcome.verified.clone(),
     };
     let model = ModelFile {
         architecture: Some(settings.architecture),
@@ -317,6 +323,9 @@ fn print_summary(summary: &Summary, global: &Global) -> Result<()> {
     }
     if let Some(Figures { accuracy: Some(accuracy), holdout_images, .. }) = summary.figures {
         print(format!("accuracy  {:.2}% of {holdout_images} held-out images", 100.0 * accuracy))?;
+    }
+    for verified in summary.figures.iter().flat_map(|figures| &figures.verification) {
+        print(format!("pairs     {}", progress::verified(verified)))?;
     }
     print(format!("saved     {:?} after {:.1} s", summary.model_file, summary.seconds))
 }

@@ -4,13 +4,14 @@ use std::collections::HashSet;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
-use image::{DynamicImage, GenericImageView};
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use image::DynamicImage;
 
 use super::align::Points;
-use super::decode::{decode, has_image_ending};
+use super::decode::has_image_ending;
+use super::loaded::Loaded;
+use super::source::pack::Pack;
 use super::source::{self, Content, Entry, Labels, Layout, Listing, Store, landmarks};
-use super::{Framing, Ignored, Origin, Template, Unreadable, provenance};
+use super::{Framing, Ignored, Origin, Template, Unreadable};
 
 pub struct Images {
     pub layout: Layout,
@@ -25,11 +26,11 @@ pub struct Images {
 struct Item {
     entry: Entry,
     store: usize,
-    landmarks: Option<landmarks::Found>,
+    landmarks: Option<Box<landmarks::Found>>,
 }
 
 impl Images {
-    /// A labelled set, person by person: a folder, a list, MNIST or an archive. `root` is where a list's paths
+    /// A labelled set, person by person: a folder, a list, RecordIO, a pack, MNIST or an archive. `root` is where a list's paths
     /// start, if not at its own folder.
     pub fn open(path: &Path, root: Option<&Path>) -> Result<Self> {
         source::open(path, root, Labels::Needed).map(Self::new)
@@ -62,7 +63,7 @@ impl Images {
 
     /// Upright pictures that are in memory, each with a name.
     pub fn decoded(pictures: impl IntoIterator<Item = (String, DynamicImage)>) -> Self {
-        Self::in_memory(pictures.into_iter().map(|(name, picture)| (name, Content::Pixels(picture))))
+        Self::in_memory(pictures.into_iter().map(|(name, picture)| (name, Content::Pixels(picture.into()))))
     }
 
     fn in_memory(contents: impl Iterator<Item = (String, Content)>) -> Self {
@@ -86,12 +87,15 @@ impl Images {
     /// Takes each image's five points from a table, or from a folder of `.5pt` files. An image that has none there
     /// is unreadable.
     pub fn with_landmarks(mut self, source: &Path) -> Result<Self> {
+        if self.template().is_some() || self.framing().is_some() {
+            bail!("the pack's images are aligned or resized already: give --landmarks to `pack` instead");
+        }
         let found =
             landmarks::find(source, &(0..self.len()).map(|index| self.path(index)).collect::<Vec<_>>())?;
         if let (Some(Err(first)), false) = (found.first(), found.iter().any(Result::is_ok)) {
             bail!("none of the images has landmarks, such as {:?}: {first:#}", self.path(0));
         }
-        self.items.iter_mut().zip(found).for_each(|(item, found)| item.landmarks = Some(found));
+        self.items.iter_mut().zip(found).for_each(|(item, found)| item.landmarks = Some(found.into()));
         Ok(self)
     }
 
@@ -99,7 +103,7 @@ impl Images {
     pub fn with_points(mut self, points: impl IntoIterator<Item = Points>) -> Self {
         let mut points = points.into_iter();
         for item in &mut self.items {
-            item.landmarks = Some(points.next().context("it was given no landmarks"));
+            item.landmarks = Some(points.next().context("it was given no landmarks").into());
         }
         self
     }
@@ -110,7 +114,7 @@ impl Images {
     }
 
     pub fn has_landmarks(&self) -> bool {
-        self.items.iter().any(|item| item.landmarks.is_some())
+        self.items.first().is_some_and(|item| item.landmarks.is_some()) || self.template().is_some()
     }
 
     /// Whether their size says nothing of their alignment.
@@ -169,49 +173,53 @@ impl Images {
         place
     }
 
+    /// What they were aligned to when they were packed.
+    pub fn template(&self) -> Option<Template> {
+        self.pack_of_first()?.template
+    }
+
+    /// The only framing that they take, if they were resized when they were packed.
+    pub fn framing(&self) -> Option<Framing> {
+        self.pack_of_first()?.framing()
+    }
+
+    /// Fails if their pack cannot serve `framing`, and else gives that the pack's alignment.
+    pub(super) fn settle(&self, framing: Framing) -> Result<Framing> {
+        self.pack_of_first().map_or(Ok(()), |pack| pack.check_framing(framing))?;
+        Ok(Framing { alignment: framing.alignment.or(self.template()), ..framing })
+    }
+
+    fn pack_of_first(&self) -> Option<&Pack> {
+        match &self.items.first()?.entry.content {
+            Content::Packed(packed) => Some(&packed.pack),
+            _ => None,
+        }
+    }
+
     /// The image upright, and aligned to the template if it has landmarks.
     pub fn picture(
         &self,
         index: usize,
         template: Option<Template>,
     ) -> Result<(DynamicImage, Origin), Unreadable> {
-        let Item { entry: Entry { name, held_out, content, .. }, store, landmarks } = &self.items[index];
-        let read = || {
-            let points =
-                landmarks.as_ref().map(Result::as_ref).transpose().map_err(|cause| anyhow!("{cause:#}"))?;
-            let from_bytes =
-                |bytes: &[u8]| anyhow::Ok((xxh3_64(bytes), provenance::photo_of(bytes), decode(bytes)?));
-            let (checksum, photo, mut image) = match content {
-                Content::File(path) => from_bytes(&self.stores[*store].read(path)?)?,
-                Content::Encoded(bytes) => from_bytes(bytes)?,
-                Content::Pixels(image) => (xxh3_64(image.as_bytes()), None, image.clone()),
-            };
-            let cut_by = points.map(|points| xxh3_64_with_seed(bytemuck::bytes_of(points), checksum));
-            let origin = Origin {
-                name: name.clone(),
-                checksum: photo.unwrap_or(checksum),
-                landmarks: cut_by.or(photo.map(|_| checksum)),
-                size: image.dimensions(),
-                held_out: *held_out,
-                seen: false,
-            };
-            if let Some(points) = points {
-                image = template
-                    .context("it has landmarks, and no template to align to")?
-                    .align(image, points)?;
-            }
-            Ok((image, origin))
-        };
-        read().map_err(|error| self.unreadable(index, &error))
+        self.load(index).and_then(|it| it.picture(template)).map_err(|error| self.unreadable(index, &error))
     }
 
     /// Fills `stored`, which has the framing's stored size, with what a network gets of the image.
     pub fn frame(&self, index: usize, framing: Framing, stored: &mut [u8]) -> Result<Origin, Unreadable> {
-        let (image, origin) = self.picture(index, framing.alignment)?;
-        framing.fit(image, stored).map(|()| origin).map_err(|error| self.unreadable(index, &error))
+        self.load(index)
+            .and_then(|it| it.frame(framing, stored))
+            .map_err(|error| self.unreadable(index, &error))
     }
 
-    fn unreadable(&self, index: usize, error: &anyhow::Error) -> Unreadable {
+    pub(super) fn load(&self, index: usize) -> Result<Loaded<'_>> {
+        let Item { entry, store, landmarks } = &self.items[index];
+        let points =
+            landmarks.as_deref().map(Result::as_ref).transpose().map_err(|cause| anyhow!("{cause:#}"))?;
+        Loaded::new(entry, &self.stores[*store], points)
+    }
+
+    pub(super) fn unreadable(&self, index: usize, error: &anyhow::Error) -> Unreadable {
         Unreadable::new(self.path(index), None, error)
     }
 }

@@ -1,5 +1,6 @@
 //! A record of a set and its split, by which a run knows its data again.
 
+use std::borrow::Borrow;
 use std::collections::{HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
@@ -28,20 +29,29 @@ pub struct Listed {
 
 impl Manifest {
     pub fn new(data: &Dataset, split: &Split) -> Self {
-        let listed = |(index, origin): (usize, &super::Origin)| Listed {
+        Self { images: Self::lines(data, split).collect() }
+    }
+
+    /// Its images one at a time, for a set that is too large to list twice in memory.
+    pub fn lines<'a>(data: &'a Dataset, split: &'a Split) -> impl Iterator<Item = Listed> + 'a {
+        data.origins.iter().enumerate().map(|(index, origin)| Listed {
             name: origin.name.clone(),
             person: data.classes[data.labels[index]].clone(),
             checksum: hexadecimal(origin.checksum),
             landmarks: origin.landmarks.map(hexadecimal),
-            held_out: split.holdout.binary_search(&index).is_ok(),
-        };
-        Self { images: data.origins.iter().enumerate().map(listed).collect() }
+            held_out: split.train.binary_search(&index).is_err(),
+        })
     }
 
     /// 32 hexadecimal digits, which are the same only for equal manifests.
     pub fn digest(&self) -> String {
+        Self::digest_of(&self.images)
+    }
+
+    pub fn digest_of(images: impl IntoIterator<Item: Borrow<Listed>>) -> String {
         let mut hasher = Xxh3::new();
-        for Listed { name, person, checksum, landmarks, held_out } in &self.images {
+        for image in images {
+            let Listed { name, person, checksum, landmarks, held_out } = image.borrow();
             for text in [name, person, checksum].into_iter().chain(landmarks) {
                 hasher.update(&(text.len() as u64).to_le_bytes());
                 hasher.update(text.as_bytes());

@@ -6,7 +6,10 @@ mod framing;
 mod generated;
 mod images;
 mod inspection;
+mod loaded;
+mod loader;
 mod manifest;
+mod packing;
 pub(crate) mod provenance;
 mod read;
 mod sampling;
@@ -16,10 +19,11 @@ mod split;
 use std::collections::HashMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use rayon::prelude::*;
 use serde::{Serialize, Serializer};
-use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
+use xxhash_rust::xxh3::xxh3_64;
 
 pub use align::{Points, Template};
 pub use decode::MAX_PIXELS;
@@ -28,16 +32,19 @@ pub use framing::{Framing, Preprocessing};
 pub use generated::generated_faces;
 pub use images::Images;
 pub use inspection::{Copies, Inspection, Person, Size};
+pub use loader::{Chunk, Chunks, Loader};
 pub use manifest::{Listed, Manifest};
+pub use packing::{PackSummary, Packing};
+pub(crate) use read::are_many;
 pub use read::{Progress, read_folder, read_set};
 pub use sampling::{Augment, Sampler};
-pub use source::Layout;
+pub use source::{Layout, is_pack};
 pub(crate) use source::{Store, read_text, text};
 pub use split::Split;
 
 use crate::tape::Sample;
 
-/// Labelled images, decoded and brought to one size.
+/// Labelled images of one size: all decoded, or streamed and decoded when they are wanted.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Dataset {
     /// The people's names, in byte order.
@@ -46,10 +53,34 @@ pub struct Dataset {
     pub labels: Vec<usize>,
     pub origins: Vec<Origin>,
     pub framing: Framing,
-    /// One image of the stored size after another, each row by row.
+    /// One image of the stored size after another, each row by row. A streamed set has none.
     pub pixels: Vec<u8>,
     pub layout: Layout,
     pub ignored: Ignored,
+    stream: Option<Stream>,
+}
+
+/// Where a streamed set's pixels come from.
+#[derive(Clone)]
+struct Stream {
+    images: Arc<Images>,
+    /// For each image of the set, its position among those, and a hash that its copies share.
+    places: Vec<u32>,
+    hashes: Vec<u64>,
+}
+
+impl PartialEq for Stream {
+    fn eq(&self, other: &Self) -> bool {
+        self.hashes == other.hashes
+    }
+}
+
+impl Eq for Stream {}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} streamed images", self.places.len())
+    }
 }
 
 /// What is known of an image wherever its set lies, and however it is framed.
@@ -61,12 +92,21 @@ pub struct Origin {
     pub checksum: u64,
     /// For an aligned image, a checksum that tells it from other crops of its photo.
     pub landmarks: Option<u64>,
-    /// Its width and height, upright.
+    /// Its width and height, upright, or [`Origin::UNKNOWN_SIZE`] for a streamed image that is not decoded yet.
     pub size: (u32, u32),
     /// Whether the set's own split holds it out.
     pub held_out: bool,
     /// Whether the weights that a run starts from were trained on it. If so it is never held out.
     pub seen: bool,
+}
+
+impl Origin {
+    pub const UNKNOWN_SIZE: (u32, u32) = (0, 0);
+
+    /// It changes with the file's bytes and with the landmarks.
+    fn identity(&self) -> u64 {
+        self.landmarks.unwrap_or(self.checksum)
+    }
 }
 
 /// What a source holds besides the images of its [`Dataset`], hidden names aside.
@@ -132,17 +172,38 @@ impl Dataset {
             pixels,
             layout: Layout::Memory,
             ignored: Ignored::default(),
+            stream: None,
         }
     }
 
+    pub fn is_streamed(&self) -> bool {
+        self.stream.is_some()
+    }
+
+    /// One image of the stored size, which a streamed set decodes now.
+    pub fn image(&self, index: usize) -> Result<Vec<u8>, Unreadable> {
+        let size = self.framing.stored.elements();
+        let Some(Stream { images, places, .. }) = &self.stream else {
+            return Ok(self.pixels[index * size..][..size].into());
+        };
+        let mut stored = vec![0; size];
+        images.frame(places[index] as usize, self.framing, &mut stored).map(|_| stored)
+    }
+
+    /// The origins whose size is known: all, unless the set is streamed.
+    pub fn sized(&self) -> impl Iterator<Item = &Origin> {
+        self.origins.iter().filter(|origin| origin.size != Origin::UNKNOWN_SIZE)
+    }
+
+    /// All the images, unless the set is streamed.
     pub fn images(&self) -> std::slice::ChunksExact<'_, u8> {
         self.pixels.chunks_exact(self.framing.stored.elements())
     }
 
     /// The width and height that all its images had before they were resized, if they agree.
     pub fn crop_size(&self) -> Option<(u32, u32)> {
-        let first = self.origins.first().filter(|_| self.layout != Layout::Memory)?.size;
-        let shared = self.origins.iter().all(|origin| origin.size == first).then_some(first);
+        let first = self.sized().next().filter(|_| self.layout != Layout::Memory)?.size;
+        let shared = self.sized().all(|origin| origin.size == first).then_some(first);
         let is_aligned_here = self.origins.iter().any(|origin| origin.landmarks.is_some());
         let template = self.framing.alignment.map(Template::size);
         if is_aligned_here { template.or(shared) } else { shared.or(template) }
@@ -163,10 +224,12 @@ impl Dataset {
     }
 
     /// One list for each different picture, of the images that have its pixels or were aligned from its photo,
-    /// in the order of their first.
+    /// in the order of their first. A streamed set knows only the copies that have the same bytes.
     pub fn copies(&self) -> Vec<Vec<usize>> {
-        let hashes: Vec<u128> =
-            self.pixels.par_chunks(self.framing.stored.elements()).map(xxh3_128).collect();
+        let hashes: Vec<u64> = match &self.stream {
+            Some(stream) => stream.hashes.clone(),
+            None => self.pixels.par_chunks(self.framing.stored.elements()).map(xxh3_64).collect(),
+        };
         // Each image leads to an earlier one of its picture, and the first to itself.
         let mut earlier: Vec<usize> = (0..hashes.len()).collect();
         let first_of = |earlier: &[usize], mut index: usize| {
@@ -177,7 +240,7 @@ impl Dataset {
         };
         let mut firsts = HashMap::new();
         for (index, (hash, origin)) in hashes.into_iter().zip(&self.origins).enumerate() {
-            for key in [hash].into_iter().chain(origin.landmarks.map(|_| origin.checksum.into())) {
+            for key in [hash].into_iter().chain(origin.landmarks.map(|_| origin.checksum)) {
                 let [a, b] = [index, *firsts.entry(key).or_insert(index)].map(|it| first_of(&earlier, it));
                 earlier[a.max(b)] = a.min(b);
             }
@@ -194,7 +257,13 @@ impl Dataset {
             let mut kept = kept.iter();
             items.retain(|_| kept.next() == Some(&true));
         }
-        close_gaps(&mut self.pixels, self.framing, kept);
+        match &mut self.stream {
+            Some(Stream { places, hashes, .. }) => {
+                sieve(places, kept);
+                sieve(hashes, kept);
+            }
+            None => close_gaps(&mut self.pixels, self.framing, kept),
+        }
         sieve(&mut self.origins, kept);
         sieve(&mut self.labels, kept);
         let people = self.by_person(0..self.labels.len());

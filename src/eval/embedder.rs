@@ -1,6 +1,6 @@
 //! From images to embeddings, a few batches at a time.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use ndarray::{Array2, ArrayView1};
 use rayon::prelude::*;
 
@@ -101,6 +101,18 @@ impl Embedder {
     /// What images with landmarks are aligned to.
     pub fn template(&self) -> Template {
         self.template
+    }
+
+    /// Replaces the weights by others of the same network, with or without its classifier.
+    pub(super) fn set_weights(&mut self, weights: &[Vec<f32>]) -> Result<()> {
+        self.session.set_weights(&weights[..self.session.plan().layouts().len()])
+    }
+
+    /// Says by the first readable image what [`Self::embed`] would: it fails, or may return a doubt.
+    pub(super) fn check(&self, images: &Images) -> Result<Option<String>> {
+        let first = (0..images.len()).find_map(|index| images.picture(index, Some(self.template)).ok());
+        let (_, origin) = first.context("none of its images can be read")?;
+        self.check_alignment(images, &origin).map(|()| self.doubt(images, &[origin]))
     }
 
     /// Fails on an image that is not aligned, if the model's training images were.

@@ -11,6 +11,7 @@ mod pages;
 mod pairs;
 mod roc;
 mod verification;
+mod verifier;
 
 pub use crate::train::scoring::scale_to_unit_length;
 pub use calibration::{Calibration, Strangers};
@@ -24,3 +25,4 @@ pub use pages::Sheet;
 pub use pairs::{Pair, Pairs};
 pub use roc::Roc;
 pub use verification::{Fold, Scored, Verification};
+pub use verifier::{Tests, Verifier};

@@ -1,6 +1,7 @@
 //! The page of one run, or of several laid over each other.
 
 use std::collections::BTreeSet;
+use std::sync::LazyLock;
 
 use super::Run;
 use super::run::{Curves, Mistakes};
@@ -69,7 +70,7 @@ fn figures(Run { curves, spent, steps, epochs, .. }: &Run) -> [String; 8] {
 
 /// Only those that some run has a curve for.
 fn charts(runs: &[Run]) -> Vec<Chart> {
-    let chart = |title: &str, across: &str, up: Axis, name: &str, curve: Curve| {
+    let chart = |title: &str, across: &str, up: Axis, name: &str, curve: &dyn Fn(&Curves) -> &Trace| {
         let empty = Chart::new(title, Axis::new(across).whole(), up);
         let add = |chart: Chart, run: &Run| match (runs.len(), curve(&run.curves)) {
             (1, trace) => chart.band(name, trace.spans()).line(name, trace.means()),
@@ -84,7 +85,7 @@ fn charts(runs: &[Run]) -> Vec<Chart> {
             false => Axis::new("Loss"),
         };
     let from_zero = |label: &str| Axis::new(label).including(0.0);
-    let term = |title: &str, curve: Curve| chart(title, "Step", from_zero("Before its weight"), "", curve);
+    let term = |title: &str, curve: Curve| chart(title, "Step", from_zero("Before its weight"), "", &curve);
     let with_held_out = |chart: Chart| match runs {
         [run] => chart.line("Held out", run.curves.holdout_loss.means()),
         _ => {
@@ -94,24 +95,32 @@ fn charts(runs: &[Run]) -> Vec<Chart> {
         }
     };
     let charts = [
-        chart("Held-out accuracy", "Epoch", Axis::new("Top-1").percent(), "", |it| &it.accuracy),
-        chart("Training loss, all terms", "Step", loss(|it| &it.loss), "", |it| &it.loss),
-        chart("Softmax term and held-out loss", "Step", loss(|it| &it.softmax), "Training", |it| &it.softmax)
-            .map(with_held_out),
+        chart("Held-out accuracy", "Epoch", Axis::new("Top-1").percent(), "", &|it| &it.accuracy),
+        chart("Training loss, all terms", "Step", loss(|it| &it.loss), "", &|it| &it.loss),
+        chart("Softmax term and held-out loss", "Step", loss(|it| &it.softmax), "Training", &|it| {
+            &it.softmax
+        })
+        .map(with_held_out),
         term("Center term", |it| &it.center),
         term("Triplet term", |it| &it.triplet),
         term("Penalty term", |it| &it.penalty),
-        chart("Learning rate", "Step", from_zero("Rate"), "", |it| &it.rate),
-        chart("Speed, scoring included", "Epoch", from_zero("Images a second"), "", |it| &it.speed),
+        chart("Learning rate", "Step", from_zero("Rate"), "", &|it| &it.rate),
+        chart("Speed, scoring included", "Epoch", from_zero("Images a second"), "", &|it| &it.speed),
         chart(
             "Wait for input",
             "Epoch",
             from_zero("Share of the time").percent().including(0.01),
             "",
-            |it| &it.waiting,
+            &|it| &it.waiting,
         ),
     ];
-    charts.into_iter().flatten().collect()
+    let sets: BTreeSet<&String> = runs.iter().flat_map(|run| run.curves.verified.keys()).collect();
+    let verified = sets.into_iter().map(|set| {
+        static NONE: LazyLock<Trace> = LazyLock::new(Trace::default);
+        let up = Axis::new("Accuracy").percent();
+        chart(&format!("Pairs of {set}"), "Step", up, "", &|it| it.verified.get(set).unwrap_or(&NONE))
+    });
+    verified.chain(charts).flatten().collect()
 }
 
 fn misnamed(Mistakes { epoch, misnamed, held_out, faces, .. }: &Mistakes) -> Markup {

@@ -17,7 +17,9 @@ use crate::files::whole_file;
 use crate::page::{Picture, is_page};
 use crate::tape::Loss;
 use crate::train::run_folder::{MISNAMED, REPORT, TIMINGS};
-use crate::train::{Event, Line, Misnamed, Outcome, RunFolder, Stopped, Trainer, json_lines, open_after};
+use crate::train::{
+    Event, Line, Misnamed, Outcome, RunFolder, Stopped, Trainer, Verified, json_lines, open_after,
+};
 
 /// The page waits at least this long, and this many times as long as it last took, however short an epoch is.
 const LEAST_PAUSE: Duration = Duration::from_secs(2);
@@ -96,7 +98,7 @@ impl<'a> Reporter<'a> {
             self.events.iter_mut().for_each(|events| add_line(events, &line));
         }
         match event {
-            Event::Steps(_) => {}
+            Event::Steps(_) | Event::LeftOut(_) | Event::Verified(_) => {}
             Event::Review(review) => {
                 self.misnamed = (self.held_out > 0).then(|| review.misnamed.to_vec());
                 self.timing.images = review.steps * self.batch;
@@ -184,7 +186,7 @@ impl<'a> Reporter<'a> {
                 name: origins[image].name.clone(),
                 person: classes[labels[image]].clone(),
                 named: classes[named].clone(),
-                jpeg: Picture::new(self.data.images().nth(image)?, framing.stored).ok()?,
+                jpeg: Picture::new(&self.data.image(image).ok()?, framing.stored).ok()?,
             })
         };
         let shown = misnamed.len().min(MOST_FACES);
@@ -216,6 +218,9 @@ fn add_line(events: &mut Events, line: &Line) {
                 ("train/lr", narrow(Some(lr))),
             ],
         ),
+        Line::Verify(Verified { step, ref set, accuracy, .. }) => {
+            events.add(step, &[(&format!("verify/{set}"), Some(accuracy as f32))]);
+        }
         Line::Epoch { steps, loss, accuracy, holdout_loss, .. } => events.add(
             steps,
             &[

@@ -12,11 +12,13 @@ use serde::{Deserialize, Serialize};
 use super::trace::Trace;
 use crate::data::text::text;
 use crate::page::Picture;
-use crate::train::Line;
 use crate::train::run_folder::{CONFIG, METRICS, MISNAMED, MODEL, TIMINGS};
+use crate::train::{Line, Verified};
 
 /// For `config.toml`, and for a line of the other files.
 const MAX_BYTES: u64 = 1 << 20;
+/// The most files of pairs that get a chart.
+const MAX_VERIFIED: usize = 32;
 
 /// A line of `timings.jsonl`: where the time of an epoch went, or of its part since a resume.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -72,6 +74,8 @@ pub(super) struct Curves {
     pub rate: Trace,
     pub epoch_loss: Trace,
     pub holdout_loss: Trace,
+    /// For each file of pairs.
+    pub verified: BTreeMap<String, Trace>,
     // By epoch.
     pub accuracy: Trace,
     pub speed: Trace,
@@ -132,6 +136,11 @@ impl Run {
                 curves.triplet.add(step, triplet);
                 curves.penalty.add(step, penalty);
                 curves.rate.add(step, Some(lr));
+            }
+            Line::Verify(Verified { step, ref set, accuracy, .. }) => {
+                if curves.verified.len() < MAX_VERIFIED || curves.verified.contains_key(set) {
+                    curves.verified.entry(set.clone()).or_default().add(step, Some(accuracy));
+                }
             }
             Line::Epoch { epoch, steps, loss, accuracy, holdout_loss } => {
                 (self.epochs, self.steps, self.epoch_ended) = (epoch, steps, steps);

@@ -149,6 +149,7 @@ impl Log {
                     self.softmax = (self.softmax.0 + f64::from(step.terms.softmax), self.softmax.1 + 1.0);
                 }
             }
+            Event::LeftOut(_) | Event::Verified(_) => {}
             Event::Review(Review { misnamed, embeddings, .. }) => {
                 self.record.misnamed = misnamed.iter().map(|it| (it.image, it.named)).collect();
                 if self.key.build == Build::Plane {

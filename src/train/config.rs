@@ -18,10 +18,25 @@ const DATA: &str = "data";
 const INIT: &str = "init";
 const LANDMARKS: &str = "landmarks";
 const ROOT: &str = "root";
+const VERIFY: &str = "verify";
+const VERIFY_IMAGES: &str = "verify-images";
+const VERIFY_LANDMARKS: &str = "verify-landmarks";
 const TUNED: &str = "tuned";
 const BACKSLASHES: &str = r"A path with backslashes goes in single quotes, as in 'faces\train'";
 /// What may differ between the parts of one run. The data is known by its content, wherever it lies.
-const FREE_TO_CHANGE: [&str; 6] = [DATA, ROOT, LANDMARKS, "precision", "kernels", "checkpoint-every"];
+const FREE_TO_CHANGE: &[&str] = &[
+    DATA,
+    ROOT,
+    LANDMARKS,
+    VERIFY,
+    VERIFY_IMAGES,
+    VERIFY_LANDMARKS,
+    "verify-every",
+    "precision",
+    "kernels",
+    "checkpoint-every",
+    "stream",
+];
 
 #[derive(Parser)]
 #[command(no_binary_name = true, disable_help_flag = true)]
@@ -81,6 +96,9 @@ impl Flags {
             root: self.root.or(saved.root.filter(|_| !is_other_data)),
             landmarks: self.landmarks.or(saved.landmarks.filter(|_| !is_other_data)),
             init: self.init.or(saved.init),
+            verify: if self.verify.is_empty() { saved.verify } else { self.verify },
+            verify_images: self.verify_images.or(saved.verify_images),
+            verify_landmarks: self.verify_landmarks.or(saved.verify_landmarks),
             tuned: self.tuned.or(saved.tuned),
             ..flags
         })
@@ -100,7 +118,24 @@ impl Flags {
         let tuned = tuned.with_context(|| format!("the {TUNED} lines are damaged, and may be deleted"))?;
         let root = take_path(&mut table, ROOT, folder)?;
         let landmarks = take_path(&mut table, LANDMARKS, folder)?;
-        Ok(Self { data, root, landmarks, init, tuned, ..parse(&table)? })
+        let verify_images = take_path(&mut table, VERIFY_IMAGES, folder)?;
+        let verify_landmarks = take_path(&mut table, VERIFY_LANDMARKS, folder)?;
+        let files = match table.remove(VERIFY) {
+            Some(Value::Array(files)) => files,
+            one => one.into_iter().collect(),
+        };
+        let verify = files.into_iter().map(|file| as_path(file, VERIFY, folder)).collect::<Result<_>>()?;
+        Ok(Self {
+            data,
+            root,
+            landmarks,
+            init,
+            tuned,
+            verify,
+            verify_images,
+            verify_landmarks,
+            ..parse(&table)?
+        })
     }
 }
 
@@ -124,12 +159,20 @@ impl Settings {
     }
 
     fn paths(&self) -> Result<Table> {
+        let whole =
+            |path: &PathBuf| anyhow::Ok(Value::from(path::absolute(path)?.to_string_lossy().as_ref()));
+        let Flags { data, root, landmarks, init, verify, verify_images, verify_landmarks, .. } = &self.flags;
+        let of_set = [(DATA, data), (ROOT, root), (LANDMARKS, landmarks), (INIT, init)];
         let mut paths = Table::new();
-        let Flags { data, root, landmarks, init, .. } = &self.flags;
-        for (key, path) in [(DATA, data), (ROOT, root), (LANDMARKS, landmarks), (INIT, init)] {
+        for (key, path) in
+            of_set.into_iter().chain([(VERIFY_IMAGES, verify_images), (VERIFY_LANDMARKS, verify_landmarks)])
+        {
             if let Some(path) = path {
-                paths.insert(key.into(), path::absolute(path)?.to_string_lossy().as_ref().into());
+                paths.insert(key.into(), whole(path)?);
             }
+        }
+        if !verify.is_empty() {
+            paths.insert(VERIFY.into(), Value::Array(verify.iter().map(whole).collect::<Result<_>>()?));
         }
         Ok(paths)
     }
@@ -155,18 +198,16 @@ fn read(path: &Path) -> Result<Flags> {
 }
 
 fn take_path(table: &mut Table, key: &str, folder: &Path) -> Result<Option<PathBuf>> {
-    match table.remove(key) {
-        Some(Value::String(path)) if folder.join(&path).exists() => Ok(Some(folder.join(path))),
-        Some(Value::String(path)) => {
-            ensure!(
-                !path.contains(char::is_control),
-                "{key} is {path:?}, with a control character. {BACKSLASHES}"
-            );
-            Ok(Some(folder.join(path.replace('\\', "/"))))
-        }
-        Some(other) => bail!("{key} must be a path in quotes, not {other}"),
-        None => Ok(None),
+    table.remove(key).map(|value| as_path(value, key, folder)).transpose()
+}
+
+fn as_path(value: Value, key: &str, folder: &Path) -> Result<PathBuf> {
+    let Value::String(path) = value else { bail!("{key} must be a path in quotes, not {value}") };
+    if folder.join(&path).exists() {
+        return Ok(folder.join(path));
     }
+    ensure!(!path.contains(char::is_control), "{key} is {path:?}, with a control character. {BACKSLASHES}");
+    Ok(folder.join(path.replace('\\', "/")))
 }
 
 fn parse(table: &Table) -> Result<Flags> {

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
+use crate::data::Unreadable;
 use crate::tape::LossTerms;
 
 /// One step that was taken. Steps and epochs are counted from 1.
@@ -51,7 +52,20 @@ pub struct Review<'a> {
     pub waiting: Duration,
 }
 
+/// The score on one file of pairs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Verified {
+    pub step: usize,
+    pub set: String,
+    /// The mean over the folds, and their deviation.
+    pub accuracy: f64,
+    pub deviation: f64,
+    /// Those that had both their images.
+    pub pairs: usize,
+}
+
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum Event<'a> {
     /// The steps since the last event. How many come together depends on the device's speed.
     Steps(&'a [Step]),
@@ -59,4 +73,7 @@ pub enum Event<'a> {
     Review(Review<'a>),
     /// The end of an epoch, or of the part of one that ends the run.
     Epoch(Epoch),
+    /// Images of a streamed set that have turned out to be damaged, or copies of held-out ones.
+    LeftOut(&'a [Unreadable]),
+    Verified(&'a [Verified]),
 }

@@ -16,6 +16,7 @@ use crate::tape::{Optimizer, OptimizerKind, Precision, RateMemory, Shape};
 const LOSS: &str = "Loss";
 const OPTIMIZER: &str = "Optimizer";
 const IMAGES: &str = "Images";
+const VERIFY: &str = "Verification";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -65,7 +66,7 @@ pub struct StepFlags {
 #[derive(Args, Clone, Debug, Default, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct Flags {
-    /// A folder of faces, a list or CSV of paths and labels, MNIST, or a zip or tar of one [default: generated faces]
+    /// A folder of faces, a list or CSV of paths and labels, RecordIO, a pack, MNIST, or a zip or tar of one [default: generated faces]
     #[serde(skip)]
     pub data: Option<PathBuf>,
     /// The folder that a list's paths start from [default: the list's own]
@@ -176,6 +177,26 @@ pub struct Flags {
     /// The share of pixels that salt and pepper hits [default: 0.02]
     #[arg(long, value_name = "SHARE", help_heading = IMAGES)]
     pub noise_fraction: Option<f64>,
+    /// Decodes the images as the steps need them [default: past 250,000 images or 1 GiB of pixels]
+    #[arg(long, value_name = "BOOL", help_heading = IMAGES)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub stream: Option<bool>,
+
+    /// Scores these pairs after each epoch: InsightFace's .bin, LFW's pairs.txt or lines of `path path 0|1`
+    #[arg(long, value_name = "FILE", num_args = 1.., help_heading = VERIFY)]
+    #[serde(skip)]
+    pub verify: Vec<PathBuf>,
+    /// Scores them this often as well
+    #[arg(long, value_name = "STEPS", value_parser = value_parser!(u32).range(1..), help_heading = VERIFY)]
+    pub verify_every: Option<u32>,
+    /// The images that a list of pairs names [default: the list's own folder]
+    #[arg(long, value_name = "DIR", help_heading = VERIFY)]
+    #[serde(skip)]
+    pub verify_images: Option<PathBuf>,
+    /// Aligns those images first, as --landmarks does the set's
+    #[arg(long, value_name = "FILE", help_heading = VERIFY)]
+    #[serde(skip)]
+    pub verify_landmarks: Option<PathBuf>,
 }
 
 fn parse_decay_rates(text: &str) -> Result<[f64; 3]> {

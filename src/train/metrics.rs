@@ -1,4 +1,4 @@
-//! `metrics.jsonl`: a line for each step and each epoch.
+//! `metrics.jsonl`: a line for each step, each epoch and each score on pairs.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::{Epoch, Event, Step};
+use super::{Epoch, Event, Step, Verified};
 use crate::tape::Loss;
 
 pub struct Metrics {
@@ -38,13 +38,15 @@ pub(crate) enum Line {
         accuracy: Option<f64>,
         holdout_loss: Option<f64>,
     },
+    Verify(Verified),
 }
 
 impl Line {
     pub fn all_of(event: Event, loss: Loss) -> Vec<Self> {
         match event {
             Event::Steps(steps) => steps.iter().map(|step| Self::of_step(step, loss)).collect(),
-            Event::Review(_) => Vec::new(),
+            Event::Review(_) | Event::LeftOut(_) => Vec::new(),
+            Event::Verified(scores) => scores.iter().cloned().map(Self::Verify).collect(),
             Event::Epoch(Epoch { epoch, steps, loss, accuracy, holdout_loss }) => {
                 vec![Self::Epoch { epoch, steps, loss, accuracy, holdout_loss }]
             }
@@ -67,7 +69,7 @@ impl Line {
     }
 }
 
-/// Where a line of either kind lies in the run.
+/// Where a line of any kind lies in the run.
 #[derive(Deserialize)]
 struct Position {
     #[serde(alias = "steps")]

@@ -17,11 +17,12 @@ mod saving;
 pub(crate) mod scoring;
 mod settings;
 mod sheet;
+mod supply;
 mod trainer;
 
 pub use checkpoint::{Checkpoint, RunIdentity};
 pub use divergence::Diverged;
-pub use events::{Epoch, Event, Misnamed, Review, Step};
+pub use events::{Epoch, Event, Misnamed, Review, Step, Verified};
 pub use flags::{Flags, LossKind, StepFlags};
 pub use metrics::Metrics;
 pub(crate) use metrics::{Line, json_lines, open_after};

@@ -65,7 +65,7 @@ impl Pretrained {
         let template = self.template.filter(|_| data.framing.alignment.is_none())?;
         let fitting = [template.size(), (data.framing.input.width as u32, data.framing.input.height as u32)];
         let Origin { name, size: (width, height), .. } =
-            data.origins.iter().find(|it| !fitting.contains(&it.size))?;
+            data.sized().find(|it| !fitting.contains(&it.size))?;
         Some(format!(
             "{:?} was trained on faces aligned to {template}, and {name:?} is {width}×{height}: unaligned photos need \
              --landmarks",

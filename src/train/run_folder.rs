@@ -1,7 +1,7 @@
 //! The folder that a run writes to.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, ErrorKind};
+use std::io::{self, BufReader, BufWriter, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 
 use super::metrics::json_lines;
 use super::{Checkpoint, Flags, Metrics, ModelFile};
-use crate::data::Manifest;
+use crate::data::{Dataset, Listed, Manifest, Split};
 use crate::files::tensor_file::UnknownVersion;
 use crate::files::whole_file;
 use crate::tape::Loss;
@@ -108,9 +108,13 @@ impl RunFolder {
         self.model_path().exists()
     }
 
-    /// How `now` differs from the images that the run recorded, if it did.
-    pub fn changed_images(&self, now: &Manifest) -> Result<Option<String>> {
-        Ok(self.images()?.and_then(|images| images.difference(now)))
+    /// How the set and its split differ from those that the run recorded, if it did.
+    pub fn changed_images(&self, data: &Dataset, split: &Split) -> Result<Option<String>> {
+        let Some(recorded) = lines::<Listed>(&self.path.join(IMAGES))? else { return Ok(None) };
+        if recorded.map(Result::ok).eq(Manifest::lines(data, split).map(Some)) {
+            return Ok(None);
+        }
+        Ok(self.images()?.and_then(|images| images.difference(&Manifest::new(data, split))))
     }
 
     pub fn images(&self) -> Result<Option<Manifest>> {
@@ -128,9 +132,16 @@ impl RunFolder {
     }
 
     /// Leaves an earlier record as it is.
-    pub fn record_images(&self, manifest: &Manifest) -> Result<()> {
+    pub fn record_images(&self, data: &Dataset, split: &Split) -> Result<()> {
         let path = self.path.join(IMAGES);
-        if path.exists() { Ok(()) } else { whole_file::create(&path, &json_lines(&manifest.images)?) }
+        let fill = |file: &mut File| {
+            let mut file = BufWriter::new(file);
+            for image in Manifest::lines(data, split) {
+                file.write_all(&json_lines([image])?)?;
+            }
+            Ok(file.flush()?)
+        };
+        if path.exists() { Ok(()) } else { whole_file::replace_with(&path, fill, || Ok(())) }
     }
 
     /// The metrics, cut back to the first `steps`.
@@ -227,10 +238,14 @@ pub(crate) fn lock_folder(path: &Path, report: fn(&str)) -> Result<File> {
 }
 
 fn read_lines<T: DeserializeOwned>(path: &Path) -> Result<Option<Vec<T>>> {
-    let bytes = unless_absent(fs::read(path)).with_context(|| format!("cannot read {path:?}"))?;
-    let values = bytes.map(|bytes| serde_json::Deserializer::from_slice(&bytes).into_iter().collect());
-    let values: Option<serde_json::Result<_>> = values;
-    values.transpose().with_context(|| format!("{path:?} is damaged, and may be deleted"))
+    lines(path)?.map(Iterator::collect).transpose()
+}
+
+fn lines<T: DeserializeOwned>(path: &Path) -> Result<Option<impl Iterator<Item = Result<T>> + use<T>>> {
+    let file = unless_absent(File::open(path)).with_context(|| format!("cannot read {path:?}"))?;
+    let damaged = format!("{path:?} is damaged, and may be deleted");
+    let values = file.map(|file| serde_json::Deserializer::from_reader(BufReader::new(file)).into_iter());
+    Ok(values.map(|values| values.map(move |value| value.with_context(|| damaged.clone()))))
 }
 
 fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {

@@ -1,14 +1,14 @@
 //! From flags to a whole, checked set of settings, with each model's defaults.
 
 use std::num::NonZeroUsize;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
 use super::recipe::Range;
 use super::{Flags, Length, LossKind, Recipe, StepFlags};
 use crate::backend::{Kernels, Tuned};
-use crate::data::{Dataset, Framing, Images, Preprocessing, Progress, generated_faces};
+use crate::data::{Dataset, Framing, Images, Preprocessing, Progress, are_many, generated_faces};
 use crate::models::{Architecture, Model};
 use crate::tape::{Loss, Network, Optimizer, OptimizerKind, Precision};
 
@@ -80,6 +80,11 @@ impl Settings {
         ensure!(!flags.step.asks_for_absent_shortcuts(), "--levels above 1 applies only with --model lmrn");
         ensure!(flags.root.is_none() || flags.data.is_some(), "--root applies only with a list as DATA");
         ensure!(flags.landmarks.is_none() || flags.data.is_some(), "--landmarks applies only with DATA");
+        let paths = [&flags.verify_images, &flags.verify_landmarks];
+        ensure!(
+            !flags.verify.is_empty() || (flags.verify_every.is_none() && paths == [&None; 2]),
+            "--verify-every, --verify-images and --verify-landmarks apply only with --verify"
+        );
         let all = Self::resolve(flags.clone(), Sieve { keeps_values: true, idle: Vec::new() });
         all.architecture.check()?;
         Range::BelowOne.check("dropout", all.dropout)?;
@@ -134,23 +139,47 @@ impl Settings {
     }
 
     pub fn read_dataset(&self, progress: Progress) -> Result<Dataset> {
-        let data = self.read_as_found(progress)?;
-        let path = self.folder().unwrap_or("".as_ref());
-        // A few damaged images are part of life. Where most are, it is the wrong set or the wrong root.
-        data.check_unreadable(data.labels.len()).with_context(|| format!("cannot train on {path:?}"))?;
-        Ok(data.for_training())
-    }
-
-    /// The set with all its faults, which [`Self::read_dataset`] mends or refuses.
-    pub fn read_as_found(&self, progress: Progress) -> Result<Dataset> {
-        let Some(path) = self.folder() else {
+        let (Some(images), Some(path), framing) = (self.images()?, self.folder(), self.framing()) else {
             return Ok(generated_faces(GENERATED_PEOPLE, GENERATED_IMAGES_EACH, self.framing(), 0));
         };
-        let mut images = Images::open(path, self.flags.root.as_deref())?;
-        if let Some(source) = &self.flags.landmarks {
-            images = images.with_landmarks(source)?;
+        let data = match self.flags.stream.unwrap_or(are_many(images.len(), framing)) {
+            true => images.stream(framing, progress),
+            false => images.read(framing, progress),
+        };
+        // A few damaged images are part of life. Where most are, it is the wrong set or the wrong root.
+        let data = data.and_then(|data| data.check_unreadable(data.labels.len()).map(|()| data));
+        Ok(data.with_context(|| format!("cannot train on {path:?}"))?.for_training())
+    }
+
+    /// The set's images, not yet decoded. `None` for generated faces.
+    pub fn images(&self) -> Result<Option<Images>> {
+        let Some(path) = self.folder() else { return Ok(None) };
+        let images = Images::open(path, self.flags.root.as_deref())?;
+        match &self.flags.landmarks {
+            Some(source) => images.with_landmarks(source).map(Some),
+            None => Ok(Some(images)),
         }
-        images.read(self.framing(), progress)
+    }
+
+    /// Streaming can move the split, so a run records it wherever there was a choice to speak of.
+    pub fn record_streaming(&mut self, data: &Dataset) {
+        let is_streamed = data.is_streamed();
+        self.flags.stream = (is_streamed || are_many(data.labels.len(), data.framing)).then_some(is_streamed);
+    }
+
+    /// For the settings of a run that goes on: it is streamed only if it has recorded so.
+    pub fn keep_streaming(&mut self) {
+        self.flags.stream.get_or_insert(false);
+    }
+
+    /// The files of pairs to score, and the images and landmarks of those that are lists.
+    pub fn verification(&self) -> (&[PathBuf], Option<&Path>, Option<&Path>) {
+        let Flags { verify, verify_images, verify_landmarks, .. } = &self.flags;
+        (verify, verify_images.as_deref(), verify_landmarks.as_deref())
+    }
+
+    pub fn verify_every(&self) -> Option<NonZeroUsize> {
+        NonZeroUsize::new(self.flags.verify_every? as usize)
     }
 
     pub fn network(&self, classes: usize) -> Result<Network> {

@@ -1,12 +1,12 @@
 //! A contact sheet of what the network will see.
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use image::{Rgb, RgbImage};
 
 use super::Recipe;
 use crate::backend::reference::gather;
 use crate::data::{Dataset, Sampler, Split};
-use crate::tape::{Sample, Shape};
+use crate::tape::{ImageSet, Sample, Shape};
 
 const ROWS: usize = 16;
 const COLUMNS: usize = 12;
@@ -35,9 +35,13 @@ impl ContactSheet {
             RgbImage::from_pixel(corner(COLUMNS, width) as u32, corner(rows, height) as u32, BACKDROP);
         for (row, &person) in shown.iter().enumerate() {
             let own = epoch.iter().filter(|sample| sample.label as usize == person);
-            let samples: Vec<Sample> = own.take(COLUMNS).copied().collect();
-            let batch =
-                gather(&data.pixels, &recipe.image_set(data), input, &samples, recipe.seed, row as u32);
+            let (mut samples, mut pixels) = (Vec::<Sample>::new(), Vec::new());
+            for sample in own.take(COLUMNS) {
+                pixels.extend(data.image(sample.image as usize).map_err(|image| anyhow!("{image}"))?);
+                samples.push(Sample { image: samples.len() as u32, ..*sample });
+            }
+            let set = ImageSet { count: samples.len(), ..recipe.image_set(data) };
+            let batch = gather(&pixels, &set, input, &samples, recipe.seed, row as u32);
             for (column, y, x) in ndarray::indices((samples.len(), height, width)) {
                 let level =
                     |channel: usize| (255.0 * batch[(column, y, x, channel % channels)]).round() as u8;

@@ -1,6 +1,7 @@
 //! The training loop.
 
 use std::mem;
+use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -8,9 +9,10 @@ use serde::{Deserialize, Serialize};
 
 use super::recipe::MAX_STEPS;
 use super::scoring::{ClassMeans, Classifier, Marks};
-use super::{Diverged, Epoch, Event, Recipe, Review, Step};
+use super::supply::{Conveyor, Supply};
+use super::{Diverged, Epoch, Event, Recipe, Review, Step, Verified};
 use crate::backend::{Device, Inferred, NonFinite, Session, Snapshot, Tuned};
-use crate::data::{Dataset, Sampler, Split};
+use crate::data::{Dataset, Loader, Sampler, Split};
 use crate::tape::{FEED_SLOTS, LossTerms, Network, Sample, Weights};
 
 /// How long the device works between two reports. Waiting for it this seldom costs next to nothing.
@@ -29,7 +31,12 @@ pub struct Outcome {
     pub accuracy: Option<f64>,
     /// The steps whose batch gave the loss's triplet term nothing to work on.
     pub steps_without_triplets: usize,
+    /// The last scores of [`Trainer::verify_with`].
+    pub verified: Vec<Verified>,
 }
+
+/// Scores the weights after a step.
+type Verify<'a> = Box<dyn FnMut(&Weights, usize) -> Result<Vec<Verified>> + 'a>;
 
 /// What a run adds up as it goes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -69,8 +76,13 @@ pub struct Trainer<'a> {
     taken: usize,
     tally: Tally,
     spent: Spent,
-    /// The samples of the epoch that is under way, once they are drawn.
-    samples: Option<Vec<Sample>>,
+    /// For a streamed set.
+    conveyor: Option<Conveyor>,
+    /// The rest of the epoch that is under way, once its samples are drawn.
+    supply: Option<Supply>,
+    verify: Option<Verify<'a>>,
+    verify_every: Option<NonZeroUsize>,
+    verified: Vec<Verified>,
     /// How the last epoch ended, and the class means that scored it.
     ended: Option<(Epoch, Option<ClassMeans>)>,
 }
@@ -93,7 +105,7 @@ impl<'a> Trainer<'a> {
         let input = data.framing.input;
         ensure!(network.input() == Some(input), "the network does not take images of {input}");
 
-        let split = Split::new(data, recipe.holdout, recipe.seed);
+        let mut split = Split::new(data, recipe.holdout, recipe.seed);
         let sampler = Sampler::new(data, &split.train, recipe.augment, recipe.batch, recipe.seed)?;
         let steps = recipe.length.steps(sampler.steps_per_epoch());
         ensure!(steps <= MAX_STEPS, "a run has at most {MAX_STEPS} steps, not {steps}");
@@ -101,7 +113,12 @@ impl<'a> Trainer<'a> {
         let untrained =
             needs_means.then(|| Classifier::find(network, recipe.loss.raw_features)).transpose()?;
 
-        let job = recipe.job(data, sampler.batch(), device.precision(recipe.precision)?);
+        let conveyor =
+            Loader::new(data, &mut split)?.map(|it| Conveyor::new(it, data.framing.stored, sampler.batch()));
+        let mut job = recipe.job(data, sampler.batch(), device.precision(recipe.precision)?);
+        if let Some((set, conveyor)) = job.images.as_mut().zip(conveyor.as_ref()) {
+            set.count = conveyor.images_on_device();
+        }
         let session =
             Session::new(device, network, &job, &network.starting_weights(recipe.seed), &data.pixels)?;
         Ok(Self {
@@ -116,7 +133,11 @@ impl<'a> Trainer<'a> {
             taken: 0,
             tally: Tally::default(),
             spent: Spent::default(),
-            samples: None,
+            conveyor,
+            supply: None,
+            verify: None,
+            verify_every: None,
+            verified: Vec::new(),
             ended: None,
         })
     }
@@ -125,6 +146,17 @@ impl<'a> Trainer<'a> {
     pub fn start_from(&mut self, weights: &Weights) -> Result<()> {
         ensure!(self.taken == 0, "the run has already started");
         self.session.set_weights(weights)
+    }
+
+    /// Hands `verify` the weights and the step after each epoch, and after each multiple of `every` steps. It changes
+    /// no result.
+    pub fn verify_with(
+        &mut self,
+        every: Option<NonZeroUsize>,
+        verify: impl FnMut(&Weights, usize) -> Result<Vec<Verified>> + 'a,
+    ) {
+        self.verify = Some(Box::new(verify));
+        self.verify_every = every;
     }
 
     /// Fails with [`NonFinite`] if the weights have overflowed.
@@ -138,7 +170,7 @@ impl<'a> Trainer<'a> {
         ensure!(taken < self.steps, "it has taken {taken} steps, and the run has only {}", self.steps);
         ensure!(tally.steps_without_triplets <= taken, "it counts more steps than it has taken");
         self.session.restore(session)?;
-        (self.taken, self.tally, self.samples, self.ended) = (taken, tally, None, None);
+        (self.taken, self.tally, self.supply, self.ended) = (taken, tally, None, None);
         Ok(())
     }
 
@@ -176,7 +208,10 @@ impl<'a> Trainer<'a> {
         }
         let (loss, accuracy, means) = match self.ended.take() {
             Some((epoch, means)) => (Some(epoch.loss), epoch.accuracy, means),
-            None => (None, self.mark(None)?.accuracy, None),
+            None => {
+                self.verify(&mut report)?;
+                (None, self.mark(None)?.accuracy, None)
+            }
         };
         if self.split.holdout.is_empty() && self.steps > 0 {
             // Nothing else has run the network since its last update.
@@ -184,13 +219,21 @@ impl<'a> Trainer<'a> {
             let samples: Vec<Sample> = images.map(|&index| self.data.sample(index)).collect();
             self.infer(&samples, means.as_ref())?;
         }
+        self.report_left_out(&mut report)?;
         let mut weights = self.session.weights()?;
         if let Some((classifier, means)) = self.untrained.zip(means) {
             classifier.overwrite(&mut weights, &means);
         }
         NonFinite::check_weights(&weights, self.steps)?;
         let steps_without_triplets = self.tally.steps_without_triplets;
-        Ok(Outcome { weights, steps: self.steps, loss, accuracy, steps_without_triplets })
+        Ok(Outcome {
+            weights,
+            steps: self.steps,
+            loss,
+            accuracy,
+            steps_without_triplets,
+            verified: self.verified,
+        })
     }
 
     /// Takes the steps of one report, but none past step `limit`, and scores the epoch if they end it.
@@ -205,14 +248,25 @@ impl<'a> Trainer<'a> {
         }
         let (epoch, within) = (taken / epoch_steps + 1, taken % epoch_steps);
         let epoch_end = self.steps.min(epoch * epoch_steps);
-        let rates: Vec<f64> = (taken..epoch_end.min(limit))
-            .take(self.stride)
+        let due = self.verify_every.map_or(usize::MAX, |every| (taken + 1).next_multiple_of(every.get()));
+        let asked = Instant::now();
+        let mut supply = match self.supply.take() {
+            Some(supply) => supply,
+            None => {
+                let mut samples = self.sampler.epoch(epoch - 1);
+                samples.truncate((within + epoch_end - taken) * batch);
+                samples.drain(..within * batch);
+                Supply::new(samples, self.conveyor.as_ref())?
+            }
+        };
+        let most = (epoch_end.min(limit).min(due) - taken).min(self.stride);
+        let samples = supply.take(&mut self.session, most * batch)?.placed;
+        self.spent.waiting += asked.elapsed();
+        self.report_left_out(report)?;
+        let rates: Vec<f64> = (taken..taken + samples.len() / batch)
             .map(|step| self.recipe.rate * self.recipe.schedule.factor(step, self.steps))
             .collect();
-        let asked = Instant::now();
-        let samples = self.samples.take().unwrap_or_else(|| self.sampler.epoch(epoch - 1));
-        self.spent.waiting += asked.elapsed();
-        let (losses, verdict) = self.take_steps(&samples[within * batch..][..rates.len() * batch], &rates)?;
+        let (losses, verdict) = self.take_steps(&mut supply, &samples, &rates)?;
 
         let step = |((step, rate), terms)| Step { step, epoch, rate, terms };
         let steps: Vec<Step> = (taken + 1..).zip(rates).zip(losses).map(step).collect();
@@ -225,10 +279,24 @@ impl<'a> Trainer<'a> {
         report(Event::Steps(&steps))?;
         verdict?;
         if self.taken < epoch_end {
-            self.samples = Some(samples);
-            return Ok(());
+            self.supply = Some(supply);
+            return if self.taken == due { self.verify(report) } else { Ok(()) };
         }
-        self.end_epoch(epoch, within + steps.len(), report)
+        drop(supply);
+        self.end_epoch(epoch, within + steps.len(), report)?;
+        self.verify(report)
+    }
+
+    fn report_left_out(&self, report: &mut impl FnMut(Event) -> Result<()>) -> Result<()> {
+        let images =
+            self.conveyor.as_ref().map(|it| it.loader.left_out()).filter(|images| !images.is_empty());
+        images.map_or(Ok(()), |images| report(Event::LeftOut(&images)))
+    }
+
+    fn verify(&mut self, report: &mut impl FnMut(Event) -> Result<()>) -> Result<()> {
+        let Some(verify) = &mut self.verify else { return Ok(()) };
+        self.verified = verify(&self.session.weights()?, self.taken)?;
+        report(Event::Verified(&self.verified))
     }
 
     fn end_epoch(
@@ -250,9 +318,16 @@ impl<'a> Trainer<'a> {
     }
 
     /// Returns the losses of the sound steps, and the error of the step after them, if it has one.
-    fn take_steps(&mut self, samples: &[Sample], rates: &[f64]) -> Result<(Vec<LossTerms>, Result<()>)> {
+    fn take_steps(
+        &mut self,
+        supply: &mut Supply,
+        samples: &[Sample],
+        rates: &[f64],
+    ) -> Result<(Vec<LossTerms>, Result<()>)> {
         let started = Instant::now();
-        let (mut losses, mut verdict) = match self.session.train(samples, rates) {
+        self.session.launch(samples, rates)?;
+        supply.send_ahead(&mut self.session)?;
+        let (mut losses, mut verdict) = match self.session.finish(rates.len()) {
             Ok(losses) => (losses, Ok(())),
             Err(error) => {
                 let failure: NonFinite = error.downcast()?;
@@ -278,7 +353,7 @@ impl<'a> Trainer<'a> {
         let people = self.data.by_person(self.split.train.iter().copied());
         let images = people.iter().flat_map(|own| own.iter().take(images_each));
         let samples: Vec<Sample> = images.map(|&index| self.data.sample(index)).collect();
-        let embeddings = self.session.infer(&samples)?.embeddings;
+        let (Inferred { embeddings, .. }, samples) = self.infer_all(samples)?;
         Ok(Some(ClassMeans::new(&embeddings, &samples, people.len(), self.recipe.loss.raw_features)))
     }
 
@@ -290,9 +365,23 @@ impl<'a> Trainer<'a> {
         Ok(Marks::new(self.infer(&samples, means)?, &samples))
     }
 
+    /// Also returns the samples, in which a damaged training image has given way to another. No epoch may be under way.
+    fn infer_all(&mut self, samples: Vec<Sample>) -> Result<(Inferred, Vec<Sample>)> {
+        let (count, mut all, mut named) = (samples.len(), Inferred::default(), Vec::new());
+        let mut supply = Supply::new(samples, self.conveyor.as_ref())?;
+        while named.len() < count {
+            let piece = supply.take(&mut self.session, usize::MAX)?;
+            let Inferred { embeddings, logits } = self.session.infer(&piece.placed)?;
+            all.embeddings.extend(embeddings);
+            all.logits.extend(logits);
+            named.extend(piece.named);
+        }
+        Ok((all, named))
+    }
+
     /// The logits are those of the class means where there are any, and else the network's.
     fn infer(&mut self, samples: &[Sample], means: Option<&ClassMeans>) -> Result<Inferred> {
-        let Inferred { embeddings, logits } = self.session.infer(samples)?;
+        let (Inferred { embeddings, logits }, _) = self.infer_all(samples.to_vec())?;
         let logits = means.map_or(Ok(logits), |means| means.scores(&embeddings))?;
         if !logits.iter().all(|score| score.is_finite()) {
             return Err(NonFinite { step: self.taken }).context("the scores have overflowed");

@@ -68,8 +68,8 @@ impl Tiny {
         let report = |event: Event| {
             match event {
                 Event::Steps(taken) => steps.extend(taken),
-                Event::Review(_) => {}
                 Event::Epoch(epoch) => epochs.push(epoch),
+                _ => {}
             }
             Ok(())
         };

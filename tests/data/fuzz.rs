@@ -19,6 +19,19 @@ fn resealed(mut tar: Vec<u8>) -> Vec<u8> {
     tar
 }
 
+/// Likewise for the index of a pack with three bytes of pixels.
+fn resealed_pack(mut pack: Vec<u8>) -> Vec<u8> {
+    if let Some((summed, checksum)) = pack.get_mut(19..).and_then(<[u8]>::split_last_chunk_mut) {
+        *checksum = xxhash_rust::xxh3::xxh3_64(summed).to_le_bytes();
+    }
+    pack
+}
+
+fn cut_records() -> (Vec<u8>, String) {
+    let cut = recordio::record(&[1.0], &[&b"P5 12 1 255 "[..], &recordio::MAGIC.repeat(3)].concat());
+    recordio::records(&[recordio::headed(), vec![(6, cut)]].concat())
+}
+
 /// The file to write, the path to read, the file's sound bytes, and what packs them once they are mutated.
 type Seed = (&'static str, &'static str, Vec<u8>, fn(Vec<u8>) -> Vec<u8>);
 
@@ -28,7 +41,12 @@ fn seeds() -> Vec<Seed> {
     let members =
         [("s/train/a/1.pgm", dot(1)), ("s/test/a/1.pgm -> ../../train/a/1.pgm", vec![]), ("s/l.txt", vec![])];
     let digit = |label| format!("{label},{}\n", ["0"; 784].join(","));
+    let (records, index) = cut_records();
+    let dots = facekiln::data::Images::encoded((1..4).map(|level| (format!("é{level}"), dot(level))));
     let mut seeds = vec![
+        file("first.rec", records),
+        file("second.idx", index.into()),
+        ("pack", "pack", packs::packed(&dots), resealed_pack),
         file("list", "Title\npath label split\na/1.pgm Ann train\n\"a/1.pgm\" 2 test # note\n".into()),
         file(
             "list",
@@ -64,6 +82,8 @@ fn no_reader_panics_hangs_or_takes_2_gb() {
 fn read_mutants() {
     let workspace = with_dots(&["a/1.pgm"]);
     workspace.write("labels-idx1", idx(&[2], &[5, 6]));
+    workspace.write("first.idx", cut_records().1);
+    workspace.write("second.rec", cut_records().0);
     for ((name, source, sound, pack), seed) in seeds().into_iter().zip(0..) {
         workspace.write(name, pack(sound.clone()));
         assert!(!read(&workspace, source).labels.is_empty());

@@ -8,6 +8,9 @@ mod fuzz;
 mod inspect;
 mod lists;
 mod mnist;
+mod packs;
+mod recordio;
+mod streaming;
 
 use std::io::{Cursor, Write};
 

@@ -10,6 +10,7 @@ mod identification;
 mod parity;
 mod reports;
 mod verification;
+mod while_training;
 
 use std::fs;
 use std::sync::LazyLock;

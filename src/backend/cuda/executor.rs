@@ -64,6 +64,10 @@ impl Executor for CudaExecutor {
         self.memory.write(self.plan.place(buffer), bytes)
     }
 
+    fn send(&mut self, buffer: Buffer, bytes: &[u8]) -> Result<()> {
+        self.memory.send(self.plan.place(buffer), bytes)
+    }
+
     fn read(&mut self, buffer: Buffer, bytes: &mut [u8]) -> Result<()> {
         self.memory.read(self.plan.place(buffer), bytes)
     }

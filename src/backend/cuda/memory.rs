@@ -8,10 +8,13 @@ use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DriverError, result};
 use indicatif::HumanBytes;
 
 use super::Gpu;
+use super::upload::Uploader;
 use crate::tape::{Allocation, Place};
 
 pub struct Memory {
     pub stream: Arc<CudaStream>,
+    /// Made when it is first needed, and dropped before the allocations that it writes to.
+    uploader: Option<Uploader>,
     allocations: Vec<CudaSlice<u8>>,
 }
 
@@ -33,7 +36,7 @@ impl Memory {
             ),
             other => other.into(),
         })?;
-        Ok(Self { stream: Arc::clone(stream), allocations })
+        Ok(Self { stream: Arc::clone(stream), uploader: None, allocations })
     }
 
     pub fn bytes(&self) -> usize {
@@ -48,6 +51,19 @@ impl Memory {
         let mut target =
             self.allocations[place.allocation].slice_mut(place.offset..place.offset + bytes.len());
         Ok(self.stream.memcpy_htod(bytes, &mut target)?)
+    }
+
+    /// Writes beside the queued work, which must not use the place.
+    pub fn send(&mut self, place: Place, bytes: &[u8]) -> Result<()> {
+        let target = self.allocations[place.allocation].slice(place.offset..place.offset + bytes.len());
+        let uploader = match &mut self.uploader {
+            Some(uploader) if uploader.capacity() >= bytes.len() => uploader,
+            other => other
+                .insert(Uploader::new(&self.stream, bytes.len()).context("cannot pin memory for the GPU")?),
+        };
+        // SAFETY: slicing showed that the bytes lie in an allocation, which outlives the uploader's work. The queued
+        // work leaves the place alone, and any bytes are valid there.
+        unsafe { uploader.send(bytes, target.device_ptr(&self.stream).0, &self.stream) }
     }
 
     /// Waits for everything before it.

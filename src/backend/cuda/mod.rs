@@ -20,6 +20,7 @@ mod tensor_map;
 mod tiles;
 mod tiling;
 mod tuning;
+mod upload;
 
 pub use executor::CudaExecutor;
 pub use gpu::{Card, Gpu};

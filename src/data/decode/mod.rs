@@ -10,7 +10,7 @@ use std::ffi::OsStr;
 use std::io::Cursor;
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader};
 
@@ -41,17 +41,20 @@ pub fn starts_an_image(head: &[u8]) -> bool {
 
 /// The upright image in a file, whatever its ending.
 pub fn decode(bytes: &[u8]) -> Result<DynamicImage> {
-    ensure!(!bytes.is_empty(), "the file is empty");
-    let (mut image, orientation) = match format_of(bytes) {
-        None => bail!("it is no JPEG, PNG, PGM, GIF, BMP, TIFF or WebP image"),
-        Some(ImageFormat::Jpeg) => jpeg::decode(bytes)?,
-        Some(format) => decode_as(bytes, format).or_else(|error| match (format, error.downcast_ref()) {
+    let (mut image, orientation) = match format_or_cause(bytes)? {
+        ImageFormat::Jpeg => jpeg::decode(bytes)?,
+        format => decode_as(bytes, format).or_else(|error| match (format, error.downcast_ref()) {
             (ImageFormat::Tiff, Some(ImageError::Unsupported(_))) => tiff::decode_first_channel(bytes),
             _ => Err(error),
         })?,
     };
     image.apply_orientation(orientation);
     Ok(image)
+}
+
+pub fn format_or_cause(bytes: &[u8]) -> Result<ImageFormat> {
+    ensure!(!bytes.is_empty(), "the file is empty");
+    format_of(bytes).context("it is no JPEG, PNG, PGM, GIF, BMP, TIFF or WebP image")
 }
 
 fn decode_as(bytes: &[u8], format: ImageFormat) -> Result<Stored> {

@@ -8,11 +8,13 @@ use anyhow::{Result, bail};
 use super::list::{NoList, Root};
 use super::mnist::labels_of;
 use super::store::{Found, Kind, Store};
-use super::{Content, Entry, Labels, Layout, Listing, escaped, is_held_out, name_below, read_table};
+use super::{
+    Content, Entry, Labels, Layout, Listing, has_ending, is_held_out, name_below, own_name, read_table,
+};
 use crate::data::Unreadable;
 use crate::data::decode::has_image_ending;
 
-const TABLE_ENDINGS: [&str; 5] = ["csv", "tsv", "txt", "lst", "list"];
+const TABLE_ENDINGS: [&str; 6] = ["csv", "tsv", "txt", "lst", "list", "rec"];
 /// What may follow the name of a side in a folder's name, as in `test_set`.
 const SIDE_ENDINGS: [&str; 4] = ["dataset", "set", "data", "images"];
 
@@ -21,10 +23,6 @@ const SIDE_ENDINGS: [&str; 4] = ["dataset", "set", "data", "images"];
 struct Folder<'a> {
     path: &'a Path,
     found: &'a [Found],
-}
-
-fn own_name(path: &Path) -> String {
-    escaped(path.file_name().unwrap_or(path.as_os_str()).as_encoded_bytes())
 }
 
 /// Yale's images are named like `subject01.happy`.
@@ -214,10 +212,12 @@ fn side_of_table(path: &Path) -> Option<bool> {
     own_name(path).split(|letter: char| !letter.is_alphanumeric()).find_map(is_held_out)
 }
 
-/// The folder's one list or MNIST file, or those that are named for the sides of a split.
+/// The folder's one list, RecordIO or MNIST file, or those that are named for the sides of a split.
 fn read_tables(store: &Store, folder: Folder, faults: &mut Vec<Unreadable>) -> Result<Option<Listing>> {
     let mut tables: Vec<(String, &Path, Listing)> = Vec::new();
-    for path in folder.own(Kind::Other) {
+    // The list that records were made from often lies beside them, and its images do not.
+    let has_records = folder.own(Kind::Other).any(|path| has_ending(path, "rec"));
+    for path in folder.own(Kind::Other).filter(|path| !has_records || has_ending(path, "rec")) {
         let name = own_name(path).to_lowercase();
         let name = [".gz", ".xz", ".bz2"].iter().find_map(|end| name.strip_suffix(end)).unwrap_or(&name);
         let is_table = name.rsplit_once('.').is_some_and(|(_, ending)| TABLE_ENDINGS.contains(&ending))
@@ -234,6 +234,9 @@ fn read_tables(store: &Store, folder: Folder, faults: &mut Vec<Unreadable>) -> R
             Err(error) if name.ends_with(".txt") && error.is::<NoList>() => {}
             Err(error) => faults.push(Unreadable::new(path, None, &error)),
         }
+    }
+    if let (true, Some(fault)) = (has_records && tables.is_empty(), faults.first()) {
+        bail!("{fault}");
     }
     if tables.is_empty() {
         return Ok(None);

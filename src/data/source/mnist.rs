@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use image::GrayImage;
 
 use super::text::{Row, SAMPLE_ROWS, SEPARATORS, rows};
-use super::{Content, Entry, Layout, Listing, escaped};
+use super::{Content, Entry, Layout, Listing, own_name};
 use crate::data::Unreadable;
 
 const SIDE: u32 = 28;
@@ -17,8 +17,8 @@ pub const IDX: [u8; 3] = [0, 0, 8];
 const MAX_IDX_IMAGES: usize = 2_000_000;
 
 fn entry(file: &Path, number: usize, label: String, image: GrayImage) -> Entry {
-    let name = format!("{}#{number}", escaped(file.file_name().unwrap_or_default().as_encoded_bytes()));
-    Entry { name, person: label, held_out: false, content: Content::Pixels(image.into()) }
+    let name = format!("{}#{number}", own_name(file));
+    Entry { name, person: label, held_out: false, content: Content::Pixels(Box::new(image.into())) }
 }
 
 /// The file that holds the labels of an IDX file of images.

@@ -6,6 +6,8 @@ mod folder;
 pub mod landmarks;
 mod list;
 mod mnist;
+pub mod pack;
+mod recordio;
 mod store;
 pub mod text;
 
@@ -33,6 +35,8 @@ pub enum Layout {
     OnePerson,
     List,
     Mnist,
+    Recordio,
+    Pack,
     Memory,
 }
 
@@ -44,6 +48,8 @@ impl fmt::Display for Layout {
             Self::OnePerson => "one folder without labels, taken as one person",
             Self::List => "a list of paths and labels",
             Self::Mnist => "MNIST",
+            Self::Recordio => "RecordIO",
+            Self::Pack => "a pack",
             Self::Memory => "images made in memory",
         })
     }
@@ -69,7 +75,9 @@ impl Entry {
 pub enum Content {
     File(PathBuf),
     Encoded(Vec<u8>),
-    Pixels(DynamicImage),
+    Pixels(Box<DynamicImage>),
+    Record(recordio::Record),
+    Packed(pack::Packed),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -82,7 +90,7 @@ pub struct Listing {
     pub layout: Layout,
     pub entries: Vec<Entry>,
     pub ignored: Ignored,
-    /// The lists and MNIST files that it was read from.
+    /// The lists and other files of many labels that it was read from.
     tables: Vec<PathBuf>,
 }
 
@@ -122,14 +130,17 @@ pub fn open(path: &Path, root: Option<&Path>, labels: Labels) -> Result<(Listing
     Ok((listing, of_root.unwrap_or(own)))
 }
 
-/// The image at `path`, or those in the folder or archive there, named by their whole paths.
+/// The image at `path`, or those in the folder, archive, RecordIO file or pack there, named by their whole paths.
 pub fn at(path: &Path) -> Result<(Listing, Store)> {
     let (store, name) = (Store::open(path)?, name_below("".as_ref(), path));
-    if store.is_file(path) || (matches!(store, Store::Disk) && !path.is_dir()) {
-        return Ok((Listing::of_one(name, path), store));
-    }
-    let mut listing =
-        folder::read_unlabelled(&store, path).with_context(|| format!("cannot read {path:?}"))?;
+    let listing = match read_records(&store, path, Labels::Optional).transpose() {
+        Some(records) => records,
+        None if store.is_file(path) || (matches!(store, Store::Disk) && !path.is_dir()) => {
+            return Ok((Listing::of_one(name, path), store));
+        }
+        None => folder::read_unlabelled(&store, path),
+    };
+    let mut listing = listing.with_context(|| format!("cannot read {path:?}"))?;
     ensure!(!listing.entries.is_empty(), "{path:?} has no images");
     for entry in &mut listing.entries {
         entry.name = format!("{}/{}", name.trim_end_matches('/'), entry.name);
@@ -141,8 +152,32 @@ pub fn read_text(store: &Store, path: &Path) -> Result<String> {
     Ok(text::text(&compression::unpacked(store.read(path)?)?)?.into())
 }
 
+/// Whether the file at `path` is a pack, of any version.
+pub fn is_pack(path: &Path) -> bool {
+    Store::Disk.head(path).is_ok_and(|head| head.starts_with(&pack::MAGIC))
+}
+
+/// `None` unless `path` is a pack, a RecordIO file or its index.
+fn read_records(store: &Store, path: &Path, labels: Labels) -> Result<Option<Listing>> {
+    let records = path.with_extension("rec");
+    let path = if has_ending(path, "idx") && store.is_file(&records) { &records } else { path };
+    let head = store.head(path).unwrap_or_default();
+    let mut listing = if head.starts_with(&pack::MAGIC) {
+        pack::read(store.map(path)?)?
+    } else if head.starts_with(&recordio::MAGIC) || (has_ending(path, "rec") && !head.is_empty()) {
+        recordio::read(store, path, labels)?
+    } else {
+        return Ok(None);
+    };
+    listing.tables.push(path.into());
+    Ok(Some(listing))
+}
+
 /// A file that holds many labels, known by its content.
 fn read_table(store: &Store, path: &Path, root: Root, labels: Labels) -> Result<Listing> {
+    if let Some(listing) = read_records(store, path, labels)? {
+        return Ok(listing);
+    }
     let read = |path: &Path| compression::unpacked(store.read(path)?);
     let bytes = read(path)?;
     ensure!(!bytes.is_empty(), "the file is empty");
@@ -172,6 +207,14 @@ fn escaped(name: &[u8]) -> String {
         _ = write!(text, "{}{}", chunk.valid(), chunk.invalid().escape_ascii());
     }
     text
+}
+
+fn own_name(path: &Path) -> String {
+    escaped(path.file_name().unwrap_or(path.as_os_str()).as_encoded_bytes())
+}
+
+fn has_ending(path: &Path, ending: &str) -> bool {
+    path.extension().is_some_and(|own| own.eq_ignore_ascii_case(ending))
 }
 
 fn name_below(base: &Path, path: &Path) -> String {

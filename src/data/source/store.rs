@@ -3,9 +3,12 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::Read;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use memmap2::{Mmap, MmapMut};
 use rayon::prelude::*;
 use walkdir::WalkDir;
 
@@ -25,6 +28,29 @@ const SPOILT_ENDINGS: [&str; 2] = ["_Ambient.pgm", ".pgm.bad"];
 pub enum Store {
     Disk,
     Archive(Archive),
+}
+
+/// A file that is read in place.
+#[derive(Clone)]
+pub struct Mapped(Arc<Mmap>);
+
+impl Mapped {
+    pub fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    /// Otherwise the system reads far around each page that is touched, which wastes most of a disk's speed.
+    pub fn expect_random_reads(&self) {
+        #[cfg(unix)]
+        let _ = self.0.advise(memmap2::Advice::Random);
+    }
+
+    /// Has the disk read the range in one piece, and not page by page.
+    pub fn fetch(&self, range: Range<usize>) -> &[u8] {
+        #[cfg(unix)]
+        let _ = self.0.advise_range(memmap2::Advice::WillNeed, range.start, range.len());
+        &self.0[range]
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,12 +105,32 @@ impl Store {
         })
     }
 
+    pub fn head(&self, path: &Path) -> Result<Vec<u8>> {
+        self.with_file(path, |file, _| read_up_to(file, HEAD_BYTES))
+    }
+
+    /// The whole of a file of any size on the disk, or of one within the limit in an archive.
+    pub fn map(&self, path: &Path) -> Result<Mapped> {
+        let map = match self {
+            // SAFETY: nothing here writes into a set's files, and docs/data.md forbids that while they are in use.
+            // Every offset is checked when it is used, so other bytes could only give another image.
+            Self::Disk => unsafe { Mmap::map(&File::open(path)?) }?,
+            Self::Archive(_) => {
+                let bytes = self.read(path).context("unpack the archive first")?;
+                let mut copy = MmapMut::map_anon(bytes.len())?;
+                copy.copy_from_slice(&bytes);
+                copy.make_read_only()?
+            }
+        };
+        Ok(Mapped(Arc::new(map)))
+    }
+
     pub fn is_image(&self, path: &Path) -> bool {
         if SPOILT_ENDINGS.iter().any(|end| path.as_os_str().as_encoded_bytes().ends_with(end.as_bytes())) {
             return false;
         }
         has_image_ending(path)
-            || match self.with_file(path, |file, _| read_up_to(file, HEAD_BYTES)) {
+            || match self.head(path) {
                 Ok(head) => starts_an_image(&head),
                 // With no ending, a broken link may have led to an image or to a folder of them.
                 Err(_) => self
