@@ -20,6 +20,11 @@ pub struct Scored {
 }
 
 impl Session {
+    /// The numbers in an embedding.
+    pub fn embedding_width(&self) -> usize {
+        self.network.shape(self.network.embedding()).elements()
+    }
+
     /// Leaves out the classifier.
     pub fn embed(&mut self, samples: &[Sample]) -> Result<Vec<f32>> {
         self.in_batches(Phase::Embed, samples, |_, _| Ok(()))

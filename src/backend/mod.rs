@@ -10,6 +10,7 @@ mod parameters;
 pub mod reference;
 mod session;
 mod snapshot;
+mod tensors;
 
 use std::time::Duration;
 
@@ -17,12 +18,15 @@ use anyhow::Result;
 
 use crate::tape::{Buffer, Phase};
 pub use choices::Choices;
-pub(crate) use cpu::Magnitudes;
+pub(crate) use cpu::{Magnitudes, PartialScore};
 pub use cuda::{Choice, Kernels, Tuned, Tuner, Untimed, serve_tuner};
 pub use device::{Device, DeviceChoice};
 pub use inference::{Inferred, Scored};
+pub use parameters::scale_to_unit_length;
+pub(crate) use parameters::unit_classifier;
 pub use session::{NonFinite, Session};
-pub use snapshot::{HostTensor, NamedTensors, Snapshot};
+pub use snapshot::{LiveTensors, Snapshot};
+pub use tensors::{HostTensor, Listing, Named, NamedTensors, Tensors};
 
 /// A plan's memory and code on one device. Calls take effect in order.
 trait Executor {

@@ -71,7 +71,9 @@ impl Session {
         let (executor, tuned) = device.load(Arc::clone(&plan))?;
         let mut session =
             Self { network: network.clone(), plan: Arc::clone(&plan), executor, tuned, remembered_rate: 0.0 };
-        session.set_weights(weights)?;
+        if !weights.is_empty() {
+            session.set_weights(weights)?;
+        }
         session.write(plan.images, images)?;
         Ok(session)
     }

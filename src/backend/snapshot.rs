@@ -1,135 +1,166 @@
 //! All that a session carries from one step to the next, in a form that no device's layout shapes.
 
-use std::collections::BTreeMap;
+use std::borrow::Cow;
+use std::cell::RefCell;
+use std::ops::Range;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, ensure};
 
 use super::inspect::centre_tensor;
+use super::tensors::{Listing, Named, NamedTensors, Tensors};
 use super::{NonFinite, Session};
-use crate::tape::instruction::Instruction;
+use crate::tape::instruction::{Instruction, Tensor};
 use crate::tape::{Buffer, Role, StepState};
 
 const WEIGHTS: &str = "weights.";
 const CENTRES: &str = "centres";
 const MOVED: &str = "centres_moved";
-
-/// Values in PyTorch's layout.
-#[derive(Clone, Debug, PartialEq)]
-pub struct HostTensor {
-    pub dimensions: Vec<usize>,
-    pub values: Vec<f32>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct NamedTensors(pub BTreeMap<String, HostTensor>);
-
-impl NamedTensors {
-    pub fn insert(&mut self, name: String, dimensions: &[usize], values: Vec<f32>) {
-        self.0.insert(name, HostTensor { dimensions: dimensions.into(), values });
-    }
-
-    /// Removes a tensor, which has to be there with these dimensions.
-    pub fn take(&mut self, name: &str, dimensions: &[usize]) -> Result<Vec<f32>> {
-        let found = self.0.remove(name).with_context(|| format!("it has no tensor {name:?}"))?;
-        ensure!(
-            found.dimensions == dimensions && found.values.len() == dimensions.iter().product::<usize>(),
-            "its tensor {name:?} is {:?}, where the network needs {dimensions:?}",
-            found.dimensions
-        );
-        Ok(found.values)
-    }
-
-    /// Like [`Self::take`], for weights.
-    pub fn take_finite(&mut self, name: &str, dimensions: &[usize]) -> Result<Vec<f32>> {
-        let values = self.take(name, dimensions)?;
-        ensure!(
-            values.iter().fold(true, |all, value| all & value.is_finite()),
-            "its tensor {name:?} is not finite"
-        );
-        Ok(values)
-    }
-
-    /// Fails if any is left.
-    pub fn finish(self) -> Result<()> {
-        let Some(name) = self.0.keys().next() else { return Ok(()) };
-        bail!("the network has no use for its tensor {name:?}")
-    }
-}
+const CENTRES_AT_ONCE: usize = 512;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Snapshot {
+pub struct Snapshot<T = NamedTensors> {
     /// The steps taken, which also key the random numbers.
     pub step: u32,
     /// Improved Adam's shared rate memory.
     pub remembered_rate: f64,
     /// Each parameter as `weights.NAME`, the optimizer's state as `first.NAME` and so on, and the centres.
-    pub tensors: NamedTensors,
+    pub tensors: T,
 }
 
-impl Snapshot {
+impl<T: Tensors> Snapshot<T> {
     /// The network's parameters under their own names. For improved Adam they are the look-ahead point.
-    pub fn into_weights(self) -> NamedTensors {
-        let weight = |(name, tensor): (String, _)| Some((name.strip_prefix(WEIGHTS)?.into(), tensor));
-        NamedTensors(self.tensors.0.into_iter().filter_map(weight).collect())
+    pub fn into_weights(self) -> Result<NamedTensors> {
+        self.tensors.copy_as(|name| name.strip_prefix(WEIGHTS))
     }
+
+    /// The same, with every tensor in memory.
+    pub fn copied(&self) -> Result<Snapshot> {
+        let tensors = self.tensors.copy_as(|name| Some(name))?;
+        Ok(Snapshot { step: self.step, remembered_rate: self.remembered_rate, tensors })
+    }
+}
+
+/// Where a tensor lies on the device.
+#[derive(Clone, Copy)]
+enum Home {
+    Weights(usize),
+    /// A parameter's share of one of the optimizer's buffers.
+    State(usize, Buffer),
+    Centres(Tensor),
+    Moved(Buffer),
+}
+
+/// A session's tensors, which stay on its device until they are fetched.
+pub struct LiveTensors<'a> {
+    session: RefCell<&'a mut Session>,
+    homes: Named<(Vec<usize>, Home)>,
+}
+
+impl Tensors for LiveTensors<'_> {
+    fn list(&self) -> Listing {
+        self.homes.dimensions()
+    }
+
+    fn fetch(&self, name: &str) -> Result<Cow<'_, [f32]>> {
+        let ((dimensions, home), session) = (self.homes.get(name)?, &mut **self.session.borrow_mut());
+        Ok(Cow::Owned(match *home {
+            Home::Weights(index) => session.read_parameter(index, session.plan.weights.exact)?,
+            Home::State(index, buffer) => session.read_parameter(index, buffer)?,
+            Home::Moved(buffer) => session.read::<u8>(buffer)?.into_iter().map(f32::from).collect(),
+            Home::Centres(centres) => {
+                let mut values = Vec::with_capacity(dimensions.iter().product());
+                for (_, piece) in centre_pieces(centres) {
+                    values.extend(session.read_tensor(piece, dimensions[1])?);
+                }
+                values
+            }
+        }))
+    }
+}
+
+/// Runs of classes, each with its rows.
+fn centre_pieces(Tensor { buffer, shape }: Tensor) -> impl Iterator<Item = (Range<usize>, Tensor)> {
+    let classes = buffer.len / shape.channels;
+    (0..classes).step_by(CENTRES_AT_ONCE).map(move |first| {
+        let end = classes.min(first + CENTRES_AT_ONCE);
+        (first..end, Tensor { buffer: buffer.slice(first * shape.channels..end * shape.channels), shape })
+    })
 }
 
 impl Session {
-    /// Fails with [`NonFinite`] where there is nothing sound to go on from.
+    /// A copy of [`Self::lend`].
     pub fn snapshot(&mut self) -> Result<Snapshot> {
+        self.lend()?.copied()
+    }
+
+    /// Fails with [`NonFinite`] where there is nothing sound to go on from.
+    pub fn lend(&mut self) -> Result<Snapshot<LiveTensors<'_>>> {
         let StepState { step, failed, .. } = self.state()?;
         ensure!(failed == 0, NonFinite { step: failed as usize });
-        let (mut tensors, parameters) = (NamedTensors::default(), self.network.parameters().to_vec());
-        let weights = self.working_weights()?;
-        NonFinite::check_weights(&weights, step as usize)?;
-        for (parameter, values) in parameters.iter().zip(weights) {
-            tensors.insert(format!("{WEIGHTS}{}", parameter.name), &parameter.dimensions, values);
+        for index in 0..self.plan.layouts().len() {
+            NonFinite::check_weights(
+                &vec![self.read_parameter(index, self.plan.weights.exact)?],
+                step as usize,
+            )?;
         }
-        for (prefix, buffer) in self.optimizer_state() {
-            for (parameter, values) in parameters.iter().zip(self.read_parameters(buffer)?) {
-                if parameter.role != Role::Statistic {
-                    tensors.insert(format!("{prefix}.{}", parameter.name), &parameter.dimensions, values);
-                }
-            }
-        }
-        if let Some((distances, centres)) = self.plan.distances.zip(self.centres()?) {
-            let moved = self.read::<u8>(distances.moved)?.into_iter().map(f32::from).collect();
-            tensors.insert(CENTRES.into(), &self.centre_dimensions(), centres);
-            tensors.insert(MOVED.into(), &[self.network.classes()], moved);
-        }
-        Ok(Snapshot { step, remembered_rate: self.remembered_rate, tensors })
+        let homes = Named(
+            self.homes().into_iter().map(|(name, dimensions, home)| (name, (dimensions, home))).collect(),
+        );
+        let remembered_rate = self.remembered_rate;
+        Ok(Snapshot { step, remembered_rate, tensors: LiveTensors { session: RefCell::new(self), homes } })
     }
 
     /// Takes a snapshot of the same network, loss and optimizer, from any device and precision. After a
-    /// failure the session holds a part of it, and is of no more use.
-    pub fn restore(&mut self, Snapshot { step, remembered_rate, mut tensors }: Snapshot) -> Result<()> {
-        let parameters = self.network.parameters().to_vec();
-        let weights =
-            parameters.iter().map(|it| tensors.take(&format!("{WEIGHTS}{}", it.name), &it.dimensions));
-        self.set_weights(&weights.collect::<Result<Vec<_>>>()?)?;
-        for (prefix, buffer) in self.optimizer_state() {
-            let state = parameters.iter().map(|it| match it.role {
-                Role::Statistic => Ok(Vec::new()),
-                _ => tensors.take(&format!("{prefix}.{}", it.name), &it.dimensions),
-            });
-            let flat =
-                self.flatten(&state.collect::<Result<Vec<_>>>()?, buffer, |role| role != Role::Statistic);
-            self.write_floats(buffer, &flat)?;
+    /// failure the session may hold a part of it, and is of no more use.
+    pub fn restore(
+        &mut self,
+        Snapshot { step, remembered_rate, tensors }: Snapshot<impl Tensors>,
+    ) -> Result<()> {
+        let (homes, mut listing) = (self.homes(), tensors.list());
+        homes.iter().try_for_each(|(name, dimensions, _)| listing.tick_off(name, dimensions))?;
+        listing.finish()?;
+        for (name, dimensions, home) in homes {
+            let values = tensors.fetch(&name)?;
+            match home {
+                Home::Weights(index) => self.set_parameter(index, &values)?,
+                Home::State(index, buffer) => self.write_parameter(index, &[buffer], &values)?,
+                Home::Moved(buffer) => {
+                    self.write(buffer, &values.iter().map(|&it| u8::from(it != 0.0)).collect::<Vec<_>>())?
+                }
+                Home::Centres(centres) => {
+                    let width = dimensions[1];
+                    for (classes, piece) in centre_pieces(centres) {
+                        self.write_tensor(piece, width, &values[classes.start * width..classes.end * width])?;
+                    }
+                }
+            }
         }
-        if let Some(distances) = self.plan.distances {
-            let dimensions @ [classes, width] = self.centre_dimensions();
-            self.write_tensor(centre_tensor(distances), width, &tensors.take(CENTRES, &dimensions)?)?;
-            let moved: Vec<u8> =
-                tensors.take(MOVED, &[classes])?.iter().map(|&it| (it != 0.0).into()).collect();
-            self.write(distances.moved, &moved)?;
-        }
-        tensors.finish()?;
         self.remembered_rate = remembered_rate;
         self.write(self.plan.feed.state, &[StepState { step, slot: 0, failed: 0 }])
     }
 
-    fn centre_dimensions(&self) -> [usize; 2] {
-        [self.network.classes(), self.network.shape(self.network.embedding()).channels]
+    /// Each tensor's name, dimensions and home.
+    fn homes(&self) -> Vec<(String, Vec<usize>, Home)> {
+        let parameters = self.network.parameters().iter().enumerate();
+        let mut homes: Vec<_> = (parameters.clone())
+            .map(|(index, it)| (format!("{WEIGHTS}{}", it.name), it.dimensions.clone(), Home::Weights(index)))
+            .collect();
+        for (prefix, buffer) in self.optimizer_state() {
+            for (index, it) in parameters.clone().filter(|(_, it)| it.role != Role::Statistic) {
+                homes.push((
+                    format!("{prefix}.{}", it.name),
+                    it.dimensions.clone(),
+                    Home::State(index, buffer),
+                ));
+            }
+        }
+        if let Some(distances) = self.plan.distances {
+            let (classes, width) =
+                (self.network.classes(), self.network.shape(self.network.embedding()).channels);
+            homes.push((CENTRES.into(), vec![classes, width], Home::Centres(centre_tensor(distances))));
+            homes.push((MOVED.into(), vec![classes], Home::Moved(distances.moved)));
+        }
+        homes
     }
 
     /// The flat buffers that the optimizer keeps. Checkpoints hold them under these names.

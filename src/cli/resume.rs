@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use facekiln::data::{Dataset, Manifest, Split};
+use facekiln::files::FileTensors;
 use facekiln::train::{Checkpoint, Flags, RunFolder, Settings, Trainer};
 
 use super::Failure;
@@ -12,7 +13,7 @@ use super::output::note;
 /// A run that was started before, with settings that have not changed.
 pub struct Earlier {
     pub folder: RunFolder,
-    pub checkpoint: Option<Checkpoint>,
+    pub checkpoint: Option<Checkpoint<FileTensors>>,
 }
 
 impl Earlier {

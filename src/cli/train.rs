@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::{Result, anyhow};
 use clap::Args;
-use facekiln::backend::Device;
+use facekiln::backend::{Device, LiveTensors};
 use facekiln::data::{Dataset, Manifest, Split};
 use facekiln::eval::Tests;
 use facekiln::models::Model;
@@ -13,7 +13,7 @@ use facekiln::report::Reporter;
 use facekiln::tape::{Network, Precision, Weights};
 use facekiln::train::{
     Checkpoint, Diverged, Event, Flags, Head, ModelFile, Occasion, Outcome, Pretrained, RunFolder,
-    RunIdentity, Saving, Settings, Stopped, Trainer, Verified,
+    RunIdentity, Saving, Settings, Stopped, Trainer, TrainingState, Verified,
 };
 use serde::{Deserialize, Serialize};
 
@@ -262,7 +262,7 @@ fn take_steps(
         progress.show(event);
         metrics.record(event).map(|()| reporter.record(event))
     };
-    let save = |state, occasion| {
+    let save = |state: TrainingState<LiveTensors>, occasion| {
         match metrics.sync().and_then(|()| folder.save(&Checkpoint { run: identity.clone(), state })) {
             // Stopping would lose just the work that this checkpoint was to protect.
             Err(error) if occasion == Occasion::Timer => {
@@ -275,7 +275,7 @@ fn take_steps(
     let saving =
         Saving { every: settings.checkpoint_every(), period: Saving::USUAL_PERIOD, stop: &signals.stop };
     let ending =
-        trainer.run_saving(saving, report, save).and_then(|outcome| metrics.sync().map(|()| outcome));
+        trainer.run_lending(saving, report, save).and_then(|outcome| metrics.sync().map(|()| outcome));
     reporter.close(&ending);
     ending
 }

@@ -12,6 +12,7 @@ pub use crops::save_crops;
 pub(crate) use description::Description;
 pub use description::Threshold;
 pub use import::{ImportOptions, Imported, import};
-pub(crate) use model::BATCH_COUNTER;
+pub(crate) use model::{BATCH_COUNTER, save_model};
 pub use model::{LinearClassifier, SavedModel};
 pub use onnx::{ONNX_OPSET, Outputs, export_onnx};
+pub use tensor_file::FileTensors;

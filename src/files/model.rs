@@ -1,5 +1,6 @@
 //! `model.safetensors`: the weights under PyTorch's names, with what it takes to use them.
 
+use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -112,27 +113,19 @@ impl SavedModel {
 
     /// Writes the whole file or none of it, and never over another.
     pub fn save(&self, path: &Path) -> Result<()> {
-        let (parameters, batches) = (self.network.parameters(), (self.steps as i64).to_le_bytes());
-        let mut tensors = Vec::new();
-        for (parameter, values) in parameters.iter().zip(&self.weights) {
-            tensors.push((parameter.name.clone(), tensor_file::floats(&parameter.dimensions, values)?));
-            if let Some(layer) = parameter.name.strip_suffix("running_mean") {
-                let counter = TensorView::new(Dtype::I64, vec![], &batches)?;
-                tensors.push((format!("{layer}{BATCH_COUNTER}"), counter));
-            }
-        }
-        whole_file::create(path, &tensor_file::to_bytes(tensors, self.metadata())?)
+        save_model(path, &self.network, &self.weights, self.steps, self.metadata())
     }
 
     /// Changes nothing else in the file, which is replaced whole or not at all.
     pub fn set_threshold(path: &Path, threshold: Threshold) -> Result<()> {
-        let changed = || {
-            let bytes = tensor_file::open(path)?;
-            let mut metadata = described(&bytes)?.1;
-            metadata.insert(THRESHOLD_KEY.into(), json!(threshold).to_string());
-            tensor_file::to_bytes(SafeTensors::deserialize(&bytes)?.tensors(), metadata)
+        let cannot_use = || format!("cannot use the model {path:?}");
+        let bytes = tensor_file::open(path).with_context(cannot_use)?;
+        let mut metadata = described(&bytes).with_context(cannot_use)?.1;
+        metadata.insert(THRESHOLD_KEY.into(), json!(threshold).to_string());
+        let fill = move |file: &mut File| {
+            tensor_file::write_whole(file, SafeTensors::deserialize(&bytes)?.tensors(), metadata)
         };
-        whole_file::replace(path, &changed().with_context(|| format!("cannot use the model {path:?}"))?)
+        whole_file::replace_with(path, fill, || Ok(()))
     }
 
     pub(crate) fn metadata(&self) -> Metadata {
@@ -175,6 +168,23 @@ impl SavedModel {
         let whole = json!([hashes, input.to_string(), stored.to_string(), preprocessing, alignment]);
         format!("{:032x}", xxh3_128(whole.to_string().as_bytes()))
     }
+}
+
+pub(crate) fn save_model(
+    path: &Path,
+    network: &Network,
+    weights: &Weights,
+    steps: usize,
+    metadata: Metadata,
+) -> Result<()> {
+    let (mut tensors, batches) = (Vec::new(), (steps as i64).to_le_bytes());
+    for (parameter, values) in network.parameters().iter().zip(weights) {
+        tensors.push((parameter.name.clone(), tensor_file::floats(&parameter.dimensions, values)?));
+        if let Some(layer) = parameter.name.strip_suffix("running_mean") {
+            tensors.push((format!("{layer}{BATCH_COUNTER}"), TensorView::new(Dtype::I64, vec![], &batches)?));
+        }
+    }
+    whole_file::create_with(path, |file| tensor_file::write_whole(file, tensors, metadata), || Ok(()))
 }
 
 fn described(bytes: &[u8]) -> Result<(Description, Metadata)> {

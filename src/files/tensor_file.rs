@@ -1,10 +1,13 @@
 //! What models and checkpoints share: a safetensors file with a format version.
 
+use std::borrow::Cow;
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::fmt;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::Path;
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 use memmap2::Mmap;
@@ -12,7 +15,7 @@ use rayon::prelude::*;
 use safetensors::tensor::{Metadata as Header, TensorInfo, TensorView};
 use safetensors::{Dtype, SafeTensors};
 
-use crate::backend::{HostTensor, NamedTensors};
+use crate::backend::{HostTensor, Listing, Named, NamedTensors, Tensors};
 
 pub const VERSION_KEY: &str = "format_version";
 /// Only a checkpoint has it.
@@ -60,38 +63,74 @@ pub struct InParts<'a> {
     pub parts: Vec<&'a [u8]>,
 }
 
+/// What a header says of one tensor: its name, its type and its dimensions.
+pub type Entry = (String, Dtype, Vec<usize>);
+
+/// Returns the positions of the entries, in the order in which their bytes have to follow.
+///
 /// The same tensors and metadata always give the same bytes. The library's own writer has the metadata in a hash
 /// map's order, and wants each tensor in one piece.
-pub fn write(mut file: impl Write, mut tensors: Vec<InParts>, metadata: Metadata) -> Result<()> {
+pub fn write_header(mut file: impl Write, entries: &[Entry], metadata: Metadata) -> Result<Vec<usize>> {
     // The widest types come first, which keeps every tensor aligned.
-    tensors.sort_by(|a, b| b.kind.cmp(&a.kind).then(a.name.cmp(&b.name)));
+    let mut order: Vec<usize> = (0..entries.len()).collect();
+    order.sort_by_key(|&index| (Reverse(entries[index].1), &entries[index].0));
     let mut end = 0;
-    let place = |InParts { name, kind, dimensions, parts }: &InParts| {
-        let start = end;
-        end += parts.iter().map(|part| part.len()).sum::<usize>();
+    let place = |&index: &usize| {
+        let ((name, kind, dimensions), start) = (&entries[index], end);
+        end += dimensions.iter().product::<usize>() * kind.bitsize() / 8;
         (name.clone(), TensorInfo { dtype: *kind, shape: dimensions.clone(), data_offsets: (start, end) })
     };
-    let mut header = serde_json::to_value(Header::new(Some(metadata), tensors.iter().map(place).collect())?)?;
+    let mut header = serde_json::to_value(Header::new(Some(metadata), order.iter().map(place).collect())?)?;
     header.sort_all_objects();
     let mut header = serde_json::to_vec(&header)?;
     header.resize(header.len().next_multiple_of(LENGTH_BYTES), b' ');
     ensure!(header.len() <= MAX_HEADER_BYTES, "its names are past the limit of {MAX_HEADER_BYTES} bytes");
     file.write_all(&(header.len() as u64).to_le_bytes())?;
     file.write_all(&header)?;
-    tensors.iter().flat_map(|tensor| &tensor.parts).try_for_each(|part| file.write_all(part))?;
+    Ok(order)
+}
+
+/// Fails if the people's names would not fit the header of a model or a checkpoint, so it can come before training.
+pub fn check_room_for(classes: &[String]) -> Result<()> {
+    /// The rest of a header is the settings and a line a tensor.
+    const MAX_BYTES: usize = MAX_HEADER_BYTES - 2_000_000;
+    // The list is JSON within a JSON string.
+    let bytes = serde_json::to_string(&serde_json::to_string(classes)?)?.len();
+    ensure!(
+        bytes <= MAX_BYTES,
+        "the names of the {} people take {bytes} bytes, and a model's file holds at most {MAX_BYTES}: shorten them",
+        classes.len()
+    );
+    Ok(())
+}
+
+pub fn write(mut file: impl Write, tensors: Vec<InParts>, metadata: Metadata) -> Result<()> {
+    let entries: Vec<Entry> =
+        tensors.iter().map(|it| (it.name.clone(), it.kind, it.dimensions.clone())).collect();
+    for index in write_header(&mut file, &entries, metadata)? {
+        let InParts { name, kind, dimensions, parts } = &tensors[index];
+        let bits = 8 * parts.iter().map(|part| part.len()).sum::<usize>();
+        ensure!(
+            bits == dimensions.iter().product::<usize>() * kind.bitsize(),
+            "{name:?} is not {dimensions:?}"
+        );
+        parts.iter().try_for_each(|part| file.write_all(part))?;
+    }
     Ok(file.flush()?)
 }
 
-pub fn to_bytes<'a>(tensors: Vec<(String, TensorView<'a>)>, metadata: Metadata) -> Result<Vec<u8>> {
-    let mut bytes =
-        Vec::with_capacity(tensors.iter().map(|(_, view)| view.data().len()).sum::<usize>() + (1 << 20));
+pub fn write_whole<'a>(
+    file: impl Write,
+    tensors: Vec<(String, TensorView<'a>)>,
+    metadata: Metadata,
+) -> Result<()> {
     let whole = |(name, view): (String, TensorView<'a>)| InParts {
         name,
         kind: view.dtype(),
         dimensions: view.shape().into(),
         parts: vec![view.data()],
     };
-    write(&mut bytes, tensors.into_iter().map(whole).collect(), metadata).map(|()| bytes)
+    write(file, tensors.into_iter().map(whole).collect(), metadata)
 }
 
 pub fn metadata(bytes: &[u8]) -> Result<Metadata> {
@@ -110,7 +149,7 @@ pub fn check_version(metadata: &Metadata, known: &str) -> Result<(), UnknownVers
 /// All but the `ignored` have to be f32.
 pub fn tensors(bytes: &[u8], ignored: impl Fn(&str) -> bool) -> Result<NamedTensors> {
     let copy = |(name, view): (String, TensorView)| {
-        ensure!(view.dtype() == Dtype::F32, "its tensor {name:?} is {}, not F32", view.dtype());
+        check_f32(&name, view.dtype())?;
         Ok((
             name,
             HostTensor { dimensions: view.shape().into(), values: bytemuck::pod_collect_to_vec(view.data()) },
@@ -118,5 +157,48 @@ pub fn tensors(bytes: &[u8], ignored: impl Fn(&str) -> bool) -> Result<NamedTens
     };
     let mut views = SafeTensors::deserialize(bytes)?.tensors();
     views.retain(|(name, _)| !ignored(name));
-    Ok(NamedTensors(views.into_par_iter().map(copy).collect::<Result<_>>()?))
+    Ok(Named(views.into_par_iter().map(copy).collect::<Result<_>>()?))
+}
+
+fn check_f32(name: &str, kind: Dtype) -> Result<()> {
+    ensure!(kind == Dtype::F32, "its tensor {name:?} is {kind}, not F32");
+    Ok(())
+}
+
+/// A file's tensors, which are read when they are fetched. Unlike a mapped file's, they then take no memory twice.
+#[derive(Debug)]
+pub struct FileTensors {
+    file: Mutex<File>,
+    /// Each one's dimensions, and its first byte in the file.
+    places: Named<(Vec<usize>, usize)>,
+}
+
+impl FileTensors {
+    /// All but the `ignored` have to be f32.
+    pub(crate) fn new(file: File, ignored: impl Fn(&str) -> bool) -> Result<Self> {
+        let (header_bytes, header) = SafeTensors::read_metadata(&map(&file)?)?;
+        let mut places = Named::default();
+        for (name, tensor) in header.tensors().into_iter().filter(|(name, _)| !ignored(name)) {
+            check_f32(&name, tensor.dtype)?;
+            places
+                .0
+                .insert(name, (tensor.shape.clone(), LENGTH_BYTES + header_bytes + tensor.data_offsets.0));
+        }
+        Ok(Self { file: file.into(), places })
+    }
+}
+
+impl Tensors for FileTensors {
+    fn list(&self) -> Listing {
+        self.places.dimensions()
+    }
+
+    fn fetch(&self, name: &str) -> Result<Cow<'_, [f32]>> {
+        let ((dimensions, start), mut file) =
+            (self.places.get(name)?, self.file.lock().unwrap_or_else(PoisonError::into_inner));
+        let mut values = vec![0.0; dimensions.iter().product()];
+        file.seek(SeekFrom::Start(*start as u64))?;
+        file.read_exact(bytemuck::cast_slice_mut(&mut values))?;
+        Ok(values.into())
+    }
 }

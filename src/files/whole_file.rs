@@ -16,14 +16,19 @@ pub fn create(path: &Path, bytes: &[u8]) -> Result<()> {
 
 /// Calls `make_way` once the bytes are safe on the disk, just before they take the name.
 pub fn create_after(path: &Path, bytes: &[u8], make_way: impl FnOnce() -> std::io::Result<()>) -> Result<()> {
-    write(
-        path,
-        |file| Ok(file.write_all(bytes)?),
-        |draft| {
-            make_way()?;
-            Ok(draft.persist_noclobber(path).map(drop).map_err(|failure| failure.error)?)
-        },
-    )
+    create_with(path, |file| Ok(file.write_all(bytes)?), make_way)
+}
+
+/// Like [`create_after`], with the bytes that `fill` writes.
+pub fn create_with(
+    path: &Path,
+    fill: impl FnOnce(&mut File) -> Result<()>,
+    make_way: impl FnOnce() -> std::io::Result<()>,
+) -> Result<()> {
+    write(path, fill, |draft| {
+        make_way()?;
+        Ok(draft.persist_noclobber(path).map(drop).map_err(|failure| failure.error)?)
+    })
     .with_context(|| cannot_write(path))
 }
 

@@ -11,6 +11,8 @@ use super::{Network, Op, ParameterId, Role, Shape, Target};
 /// Every tensor but the image has a multiple of this many channels, so no kernel meets a ragged channel.
 pub const CHANNEL_MULTIPLE: usize = 16;
 
+const PIECE_ELEMENTS: usize = 1 << 18;
+
 pub(super) fn padded(channels: usize) -> usize {
     channels.next_multiple_of(CHANNEL_MULTIPLE)
 }
@@ -41,28 +43,61 @@ impl ParameterLayout {
         self.offset..self.offset + self.padded_filters() * self.filter_pitch
     }
 
+    /// The parameter in runs of whole bundles, so that a large one can be moved through little memory.
+    pub fn pieces(&self) -> impl Iterator<Item = Piece> + use<> {
+        let (layout, outputs) = (*self, self.filters / self.partners());
+        let each = padded((PIECE_ELEMENTS / (self.partners() * self.filter_pitch).max(1)).max(1));
+        (0..outputs)
+            .step_by(each)
+            .map(move |first| Piece { layout, outputs: first..outputs.min(first + each) })
+    }
+
     /// Calls `visit` with each element's index in PyTorch's layout and in the flat buffer.
     pub fn for_each(&self, mut visit: impl FnMut(usize, usize)) {
-        let partners = if self.paired { 2 } else { 1 };
-        let outputs = self.filters / partners;
-        for filter in 0..self.filters {
-            let output = filter % outputs;
-            let bundle = output / self.bundle * partners + filter / outputs;
-            for tap in 0..self.taps {
-                let row = bundle * self.filter_pitch + tap * self.tap_pitch;
-                let start = self.offset + row * self.bundle + output % self.bundle;
-                for channel in 0..self.channels {
-                    visit(
-                        (filter * self.channels + channel) * self.taps + tap,
-                        start + channel * self.bundle,
-                    );
+        for piece in self.pieces() {
+            let start = piece.range().start;
+            piece.for_each(|index, position| visit(index, start + position));
+        }
+    }
+
+    fn partners(&self) -> usize {
+        if self.paired { 2 } else { 1 }
+    }
+}
+
+/// The filters behind some of a layer's output channels.
+pub struct Piece {
+    layout: ParameterLayout,
+    outputs: Range<usize>,
+}
+
+impl Piece {
+    /// Its elements in the flat buffer, padding included.
+    pub fn range(&self) -> Range<usize> {
+        let start = |output| self.layout.offset + output * self.layout.partners() * self.layout.filter_pitch;
+        start(self.outputs.start)..start(padded(self.outputs.end))
+    }
+
+    /// Calls `visit` with each element's index in PyTorch's layout of the whole parameter, and within the range.
+    pub fn for_each(&self, mut visit: impl FnMut(usize, usize)) {
+        let ParameterLayout { filters, channels, taps, bundle, tap_pitch, filter_pitch, .. } = self.layout;
+        let partners = self.layout.partners();
+        for (within, output) in self.outputs.clone().enumerate() {
+            for partner in 0..partners {
+                let filter = partner * filters / partners + output;
+                for tap in 0..taps {
+                    let row = (within / bundle * partners + partner) * filter_pitch + tap * tap_pitch;
+                    let start = row * bundle + within % bundle;
+                    for channel in 0..channels {
+                        visit((filter * channels + channel) * taps + tap, start + channel * bundle);
+                    }
                 }
             }
         }
     }
 }
 
-/// The layouts of all parameters. Filters come first, so that weight decay covers one range.
+/// The layouts of all parameters, which is empty for one that no operation reads. Filters come first, so that weight decay covers one range.
 #[derive(Clone, Debug)]
 pub(super) struct Layouts {
     each: Vec<ParameterLayout>,

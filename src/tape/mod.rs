@@ -24,7 +24,7 @@ pub use feed::{FEED_SLOTS, LossTerms, Mined, Noise, Sample, StepRates, StepState
 pub use forward::Selection;
 pub use head::{CosineMargin, MarginKind, Score};
 pub use job::{ImageSet, Job, Objective, Optimizer, OptimizerKind, Precision, RateMemory};
-pub use layout::{CHANNEL_MULTIPLE, ParameterLayout};
+pub use layout::{CHANNEL_MULTIPLE, ParameterLayout, Piece};
 pub use loss::Loss;
 pub use memory::{Allocation, Buffer, Element, Place, Placement};
 pub(crate) use memory::{MemoryMap, Storages};

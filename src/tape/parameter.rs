@@ -50,7 +50,7 @@ impl Parameter {
     }
 
     /// The values depend on the name and not on the position, so layers that two models share start alike.
-    pub(super) fn starting_values(&self, seed: u64) -> Vec<f32> {
+    pub fn starting_values(&self, seed: u64) -> Vec<f32> {
         const CHUNK: usize = 1 << 14;
         let name_hash = self.name.bytes().fold(0x811C_9DC5_u32, |hash, byte| {
             (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193) // FNV-1a

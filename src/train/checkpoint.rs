@@ -1,14 +1,18 @@
 //! A checkpoint's bytes: a safetensors file whose last tensor is the checksum of all before it.
 
+use std::fs::File;
+use std::io::{self, BufReader, Read, Write};
+use std::path::Path;
+
 use anyhow::{Context, Result, ensure};
 use safetensors::Dtype;
-use safetensors::tensor::TensorView;
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::Xxh3;
 
 use super::trainer::Tally;
 use super::{Flags, Settings, TrainingState};
-use crate::backend::Snapshot;
+use crate::backend::{NamedTensors, Snapshot, Tensors};
+use crate::files::FileTensors;
 use crate::files::tensor_file::{self, CHECKPOINT_KEY, VERSION_KEY};
 
 const FORMAT_VERSION: &str = "1";
@@ -17,9 +21,9 @@ const CHECKSUM: &str = "xxh3";
 const CHECKSUM_BYTES: usize = size_of::<u64>();
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Checkpoint {
+pub struct Checkpoint<T = NamedTensors> {
     pub run: RunIdentity,
-    pub state: TrainingState,
+    pub state: TrainingState<T>,
 }
 
 /// The run that a checkpoint belongs to.
@@ -51,31 +55,80 @@ struct Record {
     tally: Tally,
 }
 
-impl Checkpoint {
-    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+impl<T: Tensors> Checkpoint<T> {
+    /// Holds one tensor at a time.
+    pub fn write(&self, file: impl Write) -> Result<()> {
         let TrainingState { session: Snapshot { step, remembered_rate, ref tensors }, tally } = self.state;
         let record = serde_json::to_string(&Record { run: self.run.clone(), step, remembered_rate, tally })?;
-        let mut views =
-            vec![(CHECKSUM.into(), TensorView::new(Dtype::U8, vec![CHECKSUM_BYTES], &[0; CHECKSUM_BYTES])?)];
-        for (name, tensor) in &tensors.0 {
-            views.push((name.clone(), tensor_file::floats(&tensor.dimensions, &tensor.values)?));
-        }
         let metadata = [(VERSION_KEY.into(), FORMAT_VERSION.into()), (CHECKPOINT_KEY.into(), record)];
-        let mut bytes = tensor_file::to_bytes(views, metadata.into())?;
-        let (body, checksum) = bytes.split_last_chunk_mut().context("there is no room for the checksum")?;
-        *checksum = xxh3_64(body).to_le_bytes();
-        Ok(bytes)
+        let floats = tensors.list().0.into_iter().map(|(name, dimensions)| (name, Dtype::F32, dimensions));
+        let entries: Vec<_> = floats.chain([(CHECKSUM.into(), Dtype::U8, vec![CHECKSUM_BYTES])]).collect();
+        let mut summed = Summed { file, sum: Xxh3::new() };
+        let mut order = tensor_file::write_header(&mut summed, &entries, metadata.into())?;
+        order.pop();
+        for index in order {
+            summed.write_all(bytemuck::cast_slice(&tensors.fetch(&entries[index].0)?))?;
+        }
+        summed.file.write_all(&summed.sum.digest().to_le_bytes())?;
+        Ok(summed.flush()?)
     }
 
-    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let (body, checksum) = bytes.split_last_chunk().context("it is damaged: it has been cut short")?;
-        ensure!(xxh3_64(body) == u64::from_le_bytes(*checksum), "it is damaged: its checksum does not match");
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.write(&mut bytes).map(|()| bytes)
+    }
+
+    fn parse(bytes: &[u8], tensors: impl FnOnce() -> Result<T>) -> Result<Self> {
         let metadata = tensor_file::metadata(bytes)?;
         tensor_file::check_version(&metadata, FORMAT_VERSION)?;
         let record = metadata.get(CHECKPOINT_KEY).context("it is no checkpoint")?;
         let Record { run, step, remembered_rate, tally } =
             serde_json::from_str(record).context("its metadata is damaged")?;
-        let tensors = tensor_file::tensors(bytes, |name| name == CHECKSUM)?;
-        Ok(Self { run, state: TrainingState { session: Snapshot { step, remembered_rate, tensors }, tally } })
+        let session = Snapshot { step, remembered_rate, tensors: tensors()? };
+        Ok(Self { run, state: TrainingState { session, tally } })
+    }
+}
+
+impl Checkpoint {
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        check_sum(bytes, bytes.len() as u64)?;
+        Self::parse(bytes, || tensor_file::tensors(bytes, |name| name == CHECKSUM))
+    }
+}
+
+impl Checkpoint<FileTensors> {
+    /// Checks the whole file, and leaves the tensors in it.
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = File::open(path)?;
+        check_sum(BufReader::with_capacity(1 << 20, &file), file.metadata()?.len())?;
+        Self::parse(&tensor_file::map(&file)?, || FileTensors::new(file, |name| name == CHECKSUM))
+    }
+}
+
+fn check_sum(mut file: impl Read, len: u64) -> Result<()> {
+    let body = len.checked_sub(CHECKSUM_BYTES as u64).context("it is damaged: it has been cut short")?;
+    let (mut summed, mut checksum) = (Summed { file: io::sink(), sum: Xxh3::new() }, [0; CHECKSUM_BYTES]);
+    io::copy(&mut file.by_ref().take(body), &mut summed)?;
+    file.read_exact(&mut checksum)?;
+    ensure!(
+        summed.sum.digest() == u64::from_le_bytes(checksum),
+        "it is damaged: its checksum does not match"
+    );
+    Ok(())
+}
+
+/// Keeps the checksum of all that is written.
+struct Summed<W> {
+    file: W,
+    sum: Xxh3,
+}
+
+impl<W: Write> Write for Summed<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.file.write(bytes).inspect(|&written| self.sum.update(&bytes[..written]))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
     }
 }

@@ -43,7 +43,7 @@ pub struct Misnamed {
 #[derive(Clone, Copy, Debug)]
 pub struct Review<'a> {
     pub misnamed: &'a [Misnamed],
-    /// A raw row for each held-out image, in the order of the split.
+    /// A raw row for each held-out image, in the order of the split. Empty if they would take over 16 MiB.
     pub embeddings: &'a [f32],
     pub steps: usize,
     /// The time that the device took for those steps.

@@ -6,9 +6,9 @@ use anyhow::Result;
 
 use super::Outcome;
 use crate::data::Dataset;
-use crate::files::SavedModel;
+use crate::files::{SavedModel, save_model};
 use crate::models::Architecture;
-use crate::tape::Network;
+use crate::tape::{Network, Weights};
 
 pub struct ModelFile<'a> {
     /// `None` for a network that is not built in.
@@ -21,15 +21,20 @@ pub struct ModelFile<'a> {
 impl ModelFile<'_> {
     /// Writes the whole file or none of it, and never over another.
     pub fn save(&self, path: &Path) -> Result<()> {
-        self.to_model().save(path)
+        let Outcome { weights, steps, .. } = self.outcome;
+        save_model(path, self.network, weights, *steps, self.with_weights(Vec::new()).metadata())
     }
 
     /// The model, ready for use without a file.
     pub fn to_model(&self) -> SavedModel {
+        self.with_weights(self.outcome.weights.clone())
+    }
+
+    fn with_weights(&self, weights: Weights) -> SavedModel {
         SavedModel {
             architecture: self.architecture,
             network: self.network.clone(),
-            weights: self.outcome.weights.clone(),
+            weights,
             framing: self.data.framing,
             classes: self.data.classes.clone(),
             steps: self.outcome.steps,

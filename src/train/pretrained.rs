@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 
 use super::{Checkpoint, Flags};
-use crate::backend::NamedTensors;
+use crate::backend::{NamedTensors, unit_classifier};
 use crate::data::{Dataset, Origin, Template};
 use crate::files::tensor_file::{self, CHECKPOINT_KEY};
 use crate::files::{BATCH_COUNTER, Description};
 use crate::models::{Architecture, Model};
-use crate::tape::{Network, Op, Weights};
+use crate::tape::{Network, Op, Parameter, Weights};
 
 pub struct Pretrained {
     path: PathBuf,
@@ -19,6 +19,8 @@ pub struct Pretrained {
     template: Option<Template>,
     classes: Option<Vec<String>>,
     tensors: NamedTensors,
+    /// Its classifier is by cosine, with rows that are not yet at unit length.
+    has_raw_rows: bool,
 }
 
 /// What became of the classifier.
@@ -38,16 +40,17 @@ impl Pretrained {
     }
 
     fn from_bytes(path: &Path, bytes: &[u8]) -> Result<Self> {
-        let (path, metadata) = (path.into(), tensor_file::metadata(bytes)?);
+        let (path, metadata) = (path.to_path_buf(), tensor_file::metadata(bytes)?);
         if metadata.contains_key(CHECKPOINT_KEY) {
-            let Checkpoint { run, state } = Checkpoint::from_bytes(bytes)?;
+            let Checkpoint { run, state } = Checkpoint::open(&path)?;
             let settings = run.read_settings()?;
             return Ok(Self {
                 path,
                 architecture: Some(settings.architecture),
                 template: settings.framing().alignment,
                 classes: Some(run.classes),
-                tensors: state.session.into_weights(),
+                tensors: state.session.into_weights()?,
+                has_raw_rows: settings.recipe.loss.cosine_margin.is_some(),
             });
         }
         let description = Description::read(&metadata)?;
@@ -57,6 +60,7 @@ impl Pretrained {
             template: description.as_ref().and_then(|it| it.framing.template(it.crop_size)),
             classes: description.map(|it| it.classes),
             tensors: tensor_file::tensors(bytes, |name| name.ends_with(BATCH_COUNTER))?,
+            has_raw_rows: false,
         })
     }
 
@@ -95,23 +99,30 @@ impl Pretrained {
             },
         );
         let weights = fit(self.tensors, network, head, seed);
-        Ok((weights.with_context(|| format!("cannot start from {:?}{holds}", self.path))?, head))
+        let mut weights = weights.with_context(|| format!("cannot start from {:?}{holds}", self.path))?;
+        if self.has_raw_rows && head == Head::Kept {
+            unit_classifier(network, &mut weights);
+        }
+        Ok((weights, head))
     }
 }
 
 fn fit(mut tensors: NamedTensors, network: &Network, head: Head, seed: u64) -> Result<Weights> {
     let fresh = match (head, network.op(network.logits())) {
-        (Head::Kept, _) => [None; 2],
-        (Head::New, Op::Linear { weight, bias, .. }) => [Some(weight), bias].map(|id| Some(id?.index())),
+        (Head::Kept, _) => None,
+        // By its name, since a classifier by cosine has a bias that it does not read.
+        (Head::New, Op::Linear { weight, .. }) => {
+            network.parameters()[weight.index()].name.strip_suffix("weight")
+        }
         (Head::New, _) => bail!("the network has no linear classifier to replace"),
     };
-    let mut weights = network.starting_weights(seed);
-    for (index, (parameter, values)) in network.parameters().iter().zip(&mut weights).enumerate() {
-        if fresh.contains(&Some(index)) {
+    let take = |parameter: &Parameter| {
+        if matches!(fresh.and_then(|layer| parameter.name.strip_prefix(layer)), Some("weight" | "bias")) {
             tensors.0.remove(&parameter.name);
-            continue;
+            return Ok(parameter.starting_values(seed));
         }
-        *values = tensors.take_finite(&parameter.name, &parameter.dimensions)?;
-    }
+        tensors.take_finite(&parameter.name, &parameter.dimensions)
+    };
+    let weights = network.parameters().iter().map(take).collect::<Result<_>>()?;
     tensors.finish().map(|()| weights)
 }

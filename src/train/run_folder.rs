@@ -10,9 +10,10 @@ use serde::de::DeserializeOwned;
 
 use super::metrics::json_lines;
 use super::{Checkpoint, Flags, Metrics, ModelFile};
+use crate::backend::Tensors;
 use crate::data::{Dataset, Listed, Manifest, Split};
 use crate::files::tensor_file::UnknownVersion;
-use crate::files::whole_file;
+use crate::files::{FileTensors, whole_file};
 use crate::tape::Loss;
 
 /// Written first: a folder that has it holds a run.
@@ -159,11 +160,11 @@ impl RunFolder {
 
     /// The latest checkpoint that is whole. Where there are only damaged ones it fails, since starting again
     /// would write over what a copy could still restore.
-    pub fn checkpoint(&self) -> Result<Option<Checkpoint>> {
+    pub fn checkpoint(&self) -> Result<Option<Checkpoint<FileTensors>>> {
         let mut damaged = Vec::new();
         for path in self.checkpoint_paths() {
             let cannot_resume = || format!("cannot resume from {path:?}");
-            match Checkpoint::from_bytes(&fs::read(&path).with_context(cannot_resume)?) {
+            match Checkpoint::open(&path) {
                 Ok(checkpoint) => {
                     if let Some(cause) = damaged.first() {
                         (self.report)(&format!("{cause}. The checkpoint before it takes its place"));
@@ -172,7 +173,9 @@ impl RunFolder {
                     }
                     return Ok(Some(checkpoint));
                 }
-                Err(error) if error.is::<UnknownVersion>() => return Err(error.context(cannot_resume())),
+                Err(error) if error.is::<UnknownVersion>() || error.is::<io::Error>() => {
+                    return Err(error.context(cannot_resume()));
+                }
                 Err(error) => damaged.push(format!("{}: {error:#}", cannot_resume())),
             }
         }
@@ -185,10 +188,10 @@ impl RunFolder {
     }
 
     /// The checkpoint before it stays in reserve. A failure leaves both as they were.
-    pub fn save(&self, checkpoint: &Checkpoint) -> Result<()> {
+    pub fn save(&self, checkpoint: &Checkpoint<impl Tensors>) -> Result<()> {
         let path = self.path.join(CHECKPOINT);
         let make_way = || unless_absent(fs::rename(&path, self.path.join(PREVIOUS))).map(drop);
-        whole_file::create_after(&path, &checkpoint.to_bytes()?, make_way)
+        whole_file::create_with(&path, |file| checkpoint.write(file), make_way)
     }
 
     /// Saves the result and the model, and then removes the checkpoint that was in reserve.

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::{Event, Outcome, Trainer, TrainingState};
+use crate::backend::LiveTensors;
 
 /// The timer waits at least this many times as long as the last save took, however slow the disk is.
 const WORK_PER_SAVE: u32 = 100;
@@ -51,10 +52,20 @@ impl Trainer<'_> {
     /// Like [`Self::run`], and hands `save` the state between steps. Saving changes no result. After the
     /// last step nothing is saved and a stop comes too late: the run finishes.
     pub fn run_saving(
+        self,
+        saving: Saving,
+        report: impl FnMut(Event) -> Result<()>,
+        mut save: impl FnMut(TrainingState, Occasion) -> Result<()>,
+    ) -> Result<Outcome> {
+        self.run_lending(saving, report, |state, occasion| save(state.copied()?, occasion))
+    }
+
+    /// Like [`Self::run_saving`], with a state whose tensors stay on the device until they are written.
+    pub fn run_lending(
         mut self,
         saving: Saving,
         mut report: impl FnMut(Event) -> Result<()>,
-        mut save: impl FnMut(TrainingState, Occasion) -> Result<()>,
+        mut save: impl FnMut(TrainingState<LiveTensors>, Occasion) -> Result<()>,
     ) -> Result<Outcome> {
         let (mut saved, mut period) = (Instant::now(), saving.period);
         loop {
@@ -69,7 +80,7 @@ impl Trainer<'_> {
                 _ => continue,
             };
             let started = Instant::now();
-            save(self.state()?, occasion)?;
+            save(self.lend()?, occasion)?;
             if occasion == Occasion::Stop {
                 return Err(Stopped { step: self.taken() }.into());
             }

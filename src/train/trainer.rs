@@ -8,11 +8,12 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::recipe::MAX_STEPS;
-use super::scoring::{ClassMeans, Classifier, Marks};
-use super::supply::{Conveyor, Supply};
+use super::scoring::{self, ClassMeans, ClassSums, Classifier, Marks, PIECE};
+use super::supply::{Conveyor, Supply, Taken};
 use super::{Diverged, Epoch, Event, Recipe, Review, Step, Verified};
-use crate::backend::{Device, Inferred, NonFinite, Session, Snapshot, Tuned};
+use crate::backend::{Device, LiveTensors, NamedTensors, NonFinite, Session, Snapshot, Tensors, Tuned};
 use crate::data::{Dataset, Loader, Sampler, Split};
+use crate::files::tensor_file;
 use crate::tape::{FEED_SLOTS, LossTerms, Network, Sample, Weights};
 
 /// How long the device works between two reports. Waiting for it this seldom costs next to nothing.
@@ -56,9 +57,16 @@ struct Spent {
 
 /// All that it takes to go on with a run. The order of samples follows from the step.
 #[derive(Clone, Debug, PartialEq)]
-pub struct TrainingState {
-    pub session: Snapshot,
+pub struct TrainingState<T = NamedTensors> {
+    pub session: Snapshot<T>,
     pub(super) tally: Tally,
+}
+
+impl<T: Tensors> TrainingState<T> {
+    /// The same, with every tensor in memory.
+    pub fn copied(&self) -> Result<TrainingState> {
+        Ok(TrainingState { session: self.session.copied()?, tally: self.tally })
+    }
 }
 
 /// A run that has its data and its memory on the device.
@@ -68,6 +76,8 @@ pub struct Trainer<'a> {
     split: Split,
     sampler: Sampler,
     session: Session,
+    /// The starting weights are drawn only if nothing has taken their place by the time they are needed.
+    has_weights: bool,
     steps: usize,
     /// The layer that gets the class means, where the loss does not train it.
     untrained: Option<Classifier>,
@@ -102,6 +112,7 @@ impl<'a> Trainer<'a> {
             "the network has {} classes for {classes} people",
             network.classes()
         );
+        tensor_file::check_room_for(&data.classes)?;
         let input = data.framing.input;
         ensure!(network.input() == Some(input), "the network does not take images of {input}");
 
@@ -119,14 +130,14 @@ impl<'a> Trainer<'a> {
         if let Some((set, conveyor)) = job.images.as_mut().zip(conveyor.as_ref()) {
             set.count = conveyor.images_on_device();
         }
-        let session =
-            Session::new(device, network, &job, &network.starting_weights(recipe.seed), &data.pixels)?;
+        let session = Session::new(device, network, &job, &[], &data.pixels)?;
         Ok(Self {
             data,
             recipe: *recipe,
             split,
             sampler,
             session,
+            has_weights: false,
             steps,
             untrained,
             stride: 1,
@@ -145,7 +156,7 @@ impl<'a> Trainer<'a> {
     /// Replaces the starting weights.
     pub fn start_from(&mut self, weights: &Weights) -> Result<()> {
         ensure!(self.taken == 0, "the run has already started");
-        self.session.set_weights(weights)
+        self.session.set_weights(weights).map(|()| self.has_weights = true)
     }
 
     /// Hands `verify` the weights and the step after each epoch, and after each multiple of `every` steps. It changes
@@ -161,15 +172,29 @@ impl<'a> Trainer<'a> {
 
     /// Fails with [`NonFinite`] if the weights have overflowed.
     pub fn state(&mut self) -> Result<TrainingState> {
-        Ok(TrainingState { session: self.session.snapshot()?, tally: self.tally })
+        self.lend()?.copied()
+    }
+
+    pub(super) fn lend(&mut self) -> Result<TrainingState<LiveTensors<'_>>> {
+        self.draw_weights()?;
+        Ok(TrainingState { session: self.session.lend()?, tally: self.tally })
+    }
+
+    fn draw_weights(&mut self) -> Result<()> {
+        if mem::replace(&mut self.has_weights, true) {
+            Ok(())
+        } else {
+            self.session.draw_weights(self.recipe.seed)
+        }
     }
 
     /// Goes on from a state of the same network, data and recipe, which any device may have left.
-    pub fn restore(&mut self, TrainingState { session, tally }: TrainingState) -> Result<()> {
+    pub fn restore(&mut self, TrainingState { session, tally }: TrainingState<impl Tensors>) -> Result<()> {
         let taken = session.step as usize;
         ensure!(taken < self.steps, "it has taken {taken} steps, and the run has only {}", self.steps);
         ensure!(tally.steps_without_triplets <= taken, "it counts more steps than it has taken");
         self.session.restore(session)?;
+        self.has_weights = true;
         (self.taken, self.tally, self.supply, self.ended) = (taken, tally, None, None);
         Ok(())
     }
@@ -203,6 +228,7 @@ impl<'a> Trainer<'a> {
     /// Trains to the end. A step that is not finite fails with [`NonFinite`], after those before it are reported.
     /// So does one that leaves weights or scores that are not finite. A loss that explodes fails with [`Diverged`].
     pub fn run(mut self, mut report: impl FnMut(Event) -> Result<()>) -> Result<Outcome> {
+        self.draw_weights()?;
         while self.taken < self.steps {
             self.advance(self.steps, &mut report)?;
         }
@@ -210,19 +236,19 @@ impl<'a> Trainer<'a> {
             Some((epoch, means)) => (Some(epoch.loss), epoch.accuracy, means),
             None => {
                 self.verify(&mut report)?;
-                (None, self.mark(None)?.accuracy, None)
+                (None, self.mark(None)?.accuracy(), None)
             }
         };
         if self.split.holdout.is_empty() && self.steps > 0 {
             // Nothing else has run the network since its last update.
             let images = self.split.train.iter().take(self.batch());
             let samples: Vec<Sample> = images.map(|&index| self.data.sample(index)).collect();
-            self.infer(&samples, means.as_ref())?;
+            self.score(samples, means.as_ref())?;
         }
         self.report_left_out(&mut report)?;
         let mut weights = self.session.weights()?;
         if let Some((classifier, means)) = self.untrained.zip(means) {
-            classifier.overwrite(&mut weights, &means);
+            classifier.overwrite(&mut weights, means);
         }
         NonFinite::check_weights(&weights, self.steps)?;
         let steps_without_triplets = self.tally.steps_without_triplets;
@@ -242,6 +268,7 @@ impl<'a> Trainer<'a> {
         limit: usize,
         report: &mut impl FnMut(Event) -> Result<()>,
     ) -> Result<()> {
+        self.draw_weights()?;
         let (taken, batch, epoch_steps) = (self.taken, self.batch(), self.sampler.steps_per_epoch());
         if taken == self.steps {
             return Ok(());
@@ -308,9 +335,9 @@ impl<'a> Trainer<'a> {
         let loss = mem::take(&mut self.tally.loss_sum) / its_steps as f64;
         let means =
             self.class_means(if epoch == self.epochs() { usize::MAX } else { IMAGES_FOR_A_QUICK_MEAN })?;
-        let Marks { accuracy, cross_entropy, misnamed, embeddings } = &self.mark(means.as_ref())?;
-        let holdout_loss = cross_entropy.filter(|_| self.recipe.loss.uses_logits());
-        let ended = Epoch { epoch, steps: self.taken, loss, accuracy: *accuracy, holdout_loss };
+        let marks @ Marks { misnamed, embeddings, .. } = &self.mark(means.as_ref())?;
+        let holdout_loss = marks.cross_entropy().filter(|_| self.recipe.loss.uses_logits());
+        let ended = Epoch { epoch, steps: self.taken, loss, accuracy: marks.accuracy(), holdout_loss };
         self.ended = Some((ended, means));
         let Spent { steps, stepping, waiting } = mem::take(&mut self.spent);
         report(Event::Review(Review { misnamed, embeddings, steps, stepping, waiting }))?;
@@ -353,39 +380,42 @@ impl<'a> Trainer<'a> {
         let people = self.data.by_person(self.split.train.iter().copied());
         let images = people.iter().flat_map(|own| own.iter().take(images_each));
         let samples: Vec<Sample> = images.map(|&index| self.data.sample(index)).collect();
-        let (Inferred { embeddings, .. }, samples) = self.infer_all(samples)?;
-        Ok(Some(ClassMeans::new(&embeddings, &samples, people.len(), self.recipe.loss.raw_features)))
+        let mut sums =
+            ClassSums::new(people.len(), self.session.embedding_width(), self.recipe.loss.raw_features);
+        self.in_pieces(samples, |session, piece| {
+            session.embed(&piece.placed).map(|rows| sums.add(piece.named, rows))
+        })?;
+        Ok(Some(sums.into_means()))
     }
 
     fn mark(&mut self, means: Option<&ClassMeans>) -> Result<Marks> {
-        if self.split.holdout.is_empty() {
-            return Ok(Marks::default());
-        }
-        let samples: Vec<Sample> = self.split.holdout.iter().map(|&index| self.data.sample(index)).collect();
-        Ok(Marks::new(self.infer(&samples, means)?, &samples))
+        self.score(self.split.holdout.iter().map(|&index| self.data.sample(index)).collect(), means)
     }
 
-    /// Also returns the samples, in which a damaged training image has given way to another. No epoch may be under way.
-    fn infer_all(&mut self, samples: Vec<Sample>) -> Result<(Inferred, Vec<Sample>)> {
-        let (count, mut all, mut named) = (samples.len(), Inferred::default(), Vec::new());
-        let mut supply = Supply::new(samples, self.conveyor.as_ref())?;
-        while named.len() < count {
-            let piece = supply.take(&mut self.session, usize::MAX)?;
-            let Inferred { embeddings, logits } = self.session.infer(&piece.placed)?;
-            all.embeddings.extend(embeddings);
-            all.logits.extend(logits);
-            named.extend(piece.named);
-        }
-        Ok((all, named))
-    }
-
-    /// The logits are those of the class means where there are any, and else the network's.
-    fn infer(&mut self, samples: &[Sample], means: Option<&ClassMeans>) -> Result<Inferred> {
-        let (Inferred { embeddings, logits }, _) = self.infer_all(samples.to_vec())?;
-        let logits = means.map_or(Ok(logits), |means| means.scores(&embeddings))?;
-        if !logits.iter().all(|score| score.is_finite()) {
+    fn score(&mut self, samples: Vec<Sample>, means: Option<&ClassMeans>) -> Result<Marks> {
+        let mut marks = Marks::default();
+        self.in_pieces(samples, |session, piece| {
+            scoring::score(session, means, &piece.placed).map(|scored| marks.add(piece.named, scored))
+        })?;
+        if !marks.entropy.is_finite() {
             return Err(NonFinite { step: self.taken }).context("the scores have overflowed");
         }
-        Ok(Inferred { embeddings, logits })
+        Ok(marks)
+    }
+
+    /// No epoch may be under way.
+    fn in_pieces(
+        &mut self,
+        samples: Vec<Sample>,
+        mut take: impl FnMut(&mut Session, Taken) -> Result<()>,
+    ) -> Result<()> {
+        let (mut left, most) = (samples.len(), PIECE.next_multiple_of(self.batch()));
+        let mut supply = Supply::new(samples, self.conveyor.as_ref())?;
+        while left > 0 {
+            let piece = supply.take(&mut self.session, most)?;
+            left -= piece.named.len();
+            take(&mut self.session, piece)?;
+        }
+        Ok(())
     }
 }

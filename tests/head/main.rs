@@ -2,6 +2,7 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod many;
 mod margins;
 
 use facekiln::tape::{Job, Loss, Objective, Optimizer, OptimizerKind, Placement, Precision};

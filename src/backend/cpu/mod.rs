@@ -34,6 +34,7 @@ use crate::tape::{Buffer, FEED_SLOTS, Phase, Plan, StepState};
 pub use conv::{Algorithm, Magnitudes};
 use memory::{Frame, Memory};
 use scratch::{Needs, Scratch};
+pub use softmax::PartialScore;
 
 /// The elements in one task of a pass that is bound by memory.
 const TASK_ELEMENTS: usize = 16 * 1024;

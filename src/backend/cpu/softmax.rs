@@ -27,9 +27,12 @@ fn exp(x: f64) -> f64 {
     let rounded = x * LOG2_E + ROUNDER;
     let doublings = rounded - ROUNDER;
     let rest = x - doublings * LN_2[0] - doublings * LN_2[1];
-    let mut sum = TAYLOR[TAYLOR.len() - 1];
-    for power in (0..TAYLOR.len() - 1).rev() {
-        sum = sum * rest + TAYLOR[power];
+    // Four terms at a time, which makes the chain of dependent operations short.
+    let square = rest * rest;
+    let mut sum = TAYLOR[12];
+    for at in [8, 4, 0] {
+        let four = TAYLOR[at] + TAYLOR[at + 1] * rest + (TAYLOR[at + 2] + TAYLOR[at + 3] * rest) * square;
+        sum = four + sum * (square * square);
     }
     sum * f64::from_bits(rounded.to_bits().wrapping_add(1023) << 52)
 }
@@ -52,14 +55,14 @@ impl Summary {
                 tops = lanewise(|lane| if run[lane] > tops[lane] { run[lane] } else { tops[lane] });
             }
             let largest = tops.iter().chain(rest).copied().fold(f32::NEG_INFINITY, f32::max);
-            let mut sums = [0.0; LANES];
-            for at in groups(logits.len()) {
-                let run: Lanes = load(logits, at);
-                for (sum, logit) in sums.iter_mut().zip(run) {
+            // A loop over fewer is not wholly vectorised.
+            let mut sums = [0.0; 16 * LANES];
+            for run in logits.chunks(sums.len()) {
+                for (sum, &logit) in sums.iter_mut().zip(run) {
                     *sum += weight(logit, largest);
                 }
             }
-            Self { largest, sum: sums.into_iter().chain(rest.iter().map(|&it| weight(it, largest))).sum() }
+            Self { largest, sum: sums.iter().sum() }
         })
     }
 

@@ -33,17 +33,21 @@ fn network(random: &mut Random) -> Network {
     tape.finish(x, x).unwrap()
 }
 
-/// With random inputs, weights and output gradients, whose padding is zeros.
-fn executor(network: &Network, held: Algorithm, random: &mut Random) -> CpuExecutor {
-    let job = Job {
-        batch: 1 + random.below(6),
+fn job(batch: usize) -> Job {
+    Job {
+        batch,
         precision: Precision::F32,
         objective: Objective::GivenGradient,
         optimizer: Optimizer::new(OptimizerKind::Sgd),
         images: None,
         seed: 0,
         placement: Placement::Separate,
-    };
+    }
+}
+
+/// With random inputs, weights and output gradients, whose padding is zeros.
+fn executor(network: &Network, held: Algorithm, random: &mut Random) -> CpuExecutor {
+    let job = job(1 + random.below(6));
     let plan = Arc::new(Plan::new(network, &job, Target::Cpu).unwrap());
     let mut executor = CpuExecutor::new(Arc::clone(&plan), Some(held)).unwrap();
     let frame = executor.memory.frame();
@@ -114,4 +118,27 @@ fn any_cut_fits_its_scratch_changes_no_bit_and_leaves_the_padding_zero() {
             }
         }
     });
+}
+
+#[test]
+fn every_3x3_layer_of_every_model_takes_winograds_way_at_112x112x3() {
+    use crate::models::{Architecture, Model};
+    use crate::tape::ImageSet;
+    for model in Model::ALL {
+        let architecture = Architecture { input: Shape::new(112, 112, 3), ..Architecture::new(model) };
+        let images = Some(ImageSet::new(1, architecture.stored()));
+        let job = Job { objective: Objective::Inference, images, ..job(1) };
+        let plan = Plan::new(&architecture.network(2, 0.0).unwrap(), &job, Target::Cpu).unwrap();
+        for instruction in plan.instructions() {
+            let Instruction::Conv(conv) = instruction else { continue };
+            for batch in [20, 512].into_iter().filter(|_| conv.shape.window.size == 3) {
+                assert_eq!(
+                    Algorithm::choose(&conv.shape, batch, None),
+                    Algorithm::Tiles4,
+                    "{model}: {:?}",
+                    conv.shape
+                );
+            }
+        }
+    }
 }

@@ -66,6 +66,9 @@ pub fn run(
     let ConvShape { input, sums, window, .. } = *shape;
     let (width, bundle) = (panel(input.channels), shape.depth() * LANES);
     let [pixels, channels] = tiling(shape, setting);
+    let start = |filter: usize, tap: usize, channel: usize| {
+        filter / LANES * bundle + (tap * input.channels + channel) * LANES
+    };
     each_pair(pixels, channels, |pixels, channels| {
         let all = reaching(shape, &pixels, 0..window.size);
         let pitch = all.len() * sums.width * LANES;
@@ -96,7 +99,7 @@ pub fn run(
             for tap in 0..window.taps() {
                 let rows = reaching(shape, &pixels, tap / window.size..tap / window.size + 1);
                 for part in runs(channels.clone(), width).filter(|_| !rows.is_empty()) {
-                    let first = filters.start / LANES * bundle + (tap * input.channels + part.start) * LANES;
+                    let first = start(filters.start, tap, part.start);
                     transpose_block(&weights[first..], bundle, filters.len(), part.len(), transposed);
                     let product = Product {
                         rows: rows.len() * sums.width,
@@ -106,12 +109,11 @@ pub fn run(
                         transposed: false,
                         right: Matrix::new(transposed, filters.len() * LANES),
                     };
-                    let next = if part.end < channels.end {
-                        part.len()
-                    } else {
-                        input.channels + channels.start - part.start
+                    let next = match (part.end < channels.end, tap + 1 < window.taps()) {
+                        (true, _) => start(filters.start, tap, part.end),
+                        (false, true) => start(filters.start, tap + 1, channels.start),
+                        (false, false) => start(filters.end, 0, channels.start),
                     };
-                    let next = first + next * LANES;
                     let ahead = &mut Ahead::new(
                         Lines::new(weights, next..next + width * LANES)
                             .repeated(filters.len() / LANES, bundle),
