@@ -216,3 +216,27 @@ fn weights_that_have_overflowed_are_never_saved() {
     let error = tiny.trainer(CPU, None).run_saving(saving, |_| Ok(()), |_, _| panic!("it was saved"));
     assert_eq!(error.unwrap_err().downcast::<NonFinite>().unwrap().step, 1);
 }
+
+#[test]
+fn a_short_run_keeps_no_share_of_the_starting_statistics_unless_they_were_given() {
+    // With no update and black images, every batch has the same statistics.
+    let mut tiny = Tiny::new();
+    tiny.data.pixels.fill(0);
+    (tiny.recipe.rate, tiny.recipe.augment) = (0.0, "none".parse().unwrap());
+    let at = tiny.network.parameters().iter().position(|it| it.name == "norm.running_var").unwrap();
+    let mut variance = |steps, start: f32| {
+        tiny.recipe.length = Length::Steps(steps);
+        let (mut trainer, mut weights) = (tiny.trainer(CPU, None), tiny.network.starting_weights(0));
+        weights[at].fill(start);
+        trainer.start_from(&weights).unwrap();
+        trainer.run(|_| Ok(())).unwrap().weights[at][0]
+    };
+    let truth = variance(300, 1.0);
+    let by_pytorch = |steps: i32, start: f32| truth + 0.9_f32.powi(steps) * (start - truth);
+    for (steps, start, expected) in
+        [(11, 1.0, truth), (10, 1.0, by_pytorch(10, 1.0)), (11, 2.0, by_pytorch(11, 2.0))]
+    {
+        let found = variance(steps, start);
+        assert!((found - expected).abs() < 1e-5, "{found}, not {expected}, after {steps} steps from {start}");
+    }
+}

@@ -45,6 +45,9 @@ pub(super) struct Tally {
     /// Over the steps of the epoch that is under way.
     loss_sum: f64,
     steps_without_triplets: usize,
+    /// Whether batch norm's statistics still hold a share of their starting constants.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    blank_statistics: bool,
 }
 
 /// Where the time of the epoch that is under way has gone. No checkpoint keeps it.
@@ -142,7 +145,7 @@ impl<'a> Trainer<'a> {
             untrained,
             stride: 1,
             taken: 0,
-            tally: Tally::default(),
+            tally: Tally { blank_statistics: true, ..Tally::default() },
             spent: Spent::default(),
             conveyor,
             supply: None,
@@ -156,6 +159,7 @@ impl<'a> Trainer<'a> {
     /// Replaces the starting weights.
     pub fn start_from(&mut self, weights: &Weights) -> Result<()> {
         ensure!(self.taken == 0, "the run has already started");
+        self.tally.blank_statistics = self.session.are_statistics_blank(weights);
         self.session.set_weights(weights).map(|()| self.has_weights = true)
     }
 
@@ -333,6 +337,9 @@ impl<'a> Trainer<'a> {
         report: &mut impl FnMut(Event) -> Result<()>,
     ) -> Result<()> {
         let loss = mem::take(&mut self.tally.loss_sum) / its_steps as f64;
+        if self.tally.blank_statistics {
+            self.tally.blank_statistics = !self.session.forget_blank_statistics(self.taken)?;
+        }
         let means =
             self.class_means(if epoch == self.epochs() { usize::MAX } else { IMAGES_FOR_A_QUICK_MEAN })?;
         let marks @ Marks { misnamed, embeddings, .. } = &self.mark(means.as_ref())?;
