@@ -26,8 +26,9 @@ fn main() -> Result<()> {
     Gallery::enroll(gallery, &model, &names, known.rows.view())?;
 
     let faces = embed(&Images::at(&[image])?)?;
-    for found in Gallery::open(gallery, &model)?.nearest(faces.rows.view())? {
-        match found.filter(|found| threshold.accepts(found.similarity)) {
+    let gallery = Gallery::open(gallery, &model)?;
+    for found in gallery.nearest(faces.rows.view())? {
+        match found.filter(|found| found.similarity >= threshold.for_gallery(gallery.images())) {
             Some(found) => println!("{:?}, with a similarity of {:.3}", found.name, found.similarity),
             None => println!("unknown"),
         }

@@ -20,7 +20,7 @@ pub struct Arguments {
     model: PathBuf,
     /// A labelled set of people that the model was not trained on
     data: PathBuf,
-    /// The share of pairs of different people that may pass for one person
+    /// The share of strangers that may pass: for one person in compare, and for anyone in identify
     #[arg(long, value_name = "RATE", default_value = "0.01", value_parser = parse_rate, allow_negative_numbers = true)]
     far: f64,
     /// The folder that a list's paths start from [default: the list's own]

@@ -11,11 +11,8 @@ use serde::Serialize;
 
 use super::data::note_left_out;
 use super::faces::{self, Alignment, Decision};
-use super::output::{note, print, print_json};
+use super::output::{print, print_json};
 use super::{Failure, Global};
-
-/// The share of strangers that may get a name before a message says so.
-const TOLERABLE_STRANGERS: f64 = 0.1;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -52,16 +49,16 @@ pub fn run(arguments: Arguments, global: &Global) -> Result<(), Failure> {
     note_left_out(&embedded.unreadable);
 
     let (matches, calibrated) = match &gallery {
-        Some(gallery) => (gallery.nearest(embedded.rows.view())?, model.threshold.map(|it| it.similarity)),
+        Some(gallery) => (
+            gallery.nearest(embedded.rows.view())?,
+            model.threshold.map(|it| it.for_gallery(gallery.images())),
+        ),
         None => (
             nearest_classes(&model, embedded.rows.view())?.into_iter().map(Some).collect(),
             model.threshold.and_then(|it| it.class_similarity),
         ),
     };
     let threshold = decision.threshold(calibrated, &path, "even a stranger gets the nearest name");
-    if let (Some(gallery), Some(set), true) = (&gallery, model.threshold, threshold == calibrated) {
-        note_false_accepts(set.far, gallery.images());
-    }
     let answers = embedded.origins.iter().zip(matches).map(|(origin, found): (_, Option<Match>)| Answer {
         path: &origin.name,
         name: found.filter(|it| threshold.is_none_or(|least| it.similarity >= least)).map(|it| it.name),
@@ -76,17 +73,6 @@ pub fn run(arguments: Arguments, global: &Global) -> Result<(), Failure> {
     match embedded.unreadable.len() {
         0 => Ok(()),
         count => Err(anyhow!("{count} of the {} images cannot be read", images.len()).into()),
-    }
-}
-
-/// A stranger has a chance with every image.
-fn note_false_accepts(far: f64, images: usize) {
-    if far * images as f64 > TOLERABLE_STRANGERS {
-        note(format!(
-            "the threshold accepts {far} of pairs, so against {images} images some {:.0}% of strangers may get a name: \
-             calibrate with a smaller --far for fewer",
-            (100.0 * far * images as f64).min(100.0)
-        ));
     }
 }
 

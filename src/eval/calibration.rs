@@ -7,6 +7,7 @@ use ndarray::{Axis, s};
 use rayon::prelude::*;
 
 use super::roc::allowed_accepts;
+use super::tail::tail;
 use super::{Embedded, Trained, class_threshold, scale_to_unit_length};
 use crate::data::Images;
 use crate::files::{SavedModel, Threshold};
@@ -79,12 +80,14 @@ impl Strangers {
         let mut faces = embedded.rows.select(Axis(0), &rows);
         let class_similarity = class_threshold(model, faces.view(), far);
         faces.rows_mut().into_iter().for_each(scale_to_unit_length);
+        let people: Vec<usize> =
+            counts.iter().enumerate().flat_map(|(person, &own)| vec![person; own]).collect();
         let from = |start: usize| {
             let (block, later) = (start..rows.len().min(start + ROWS_AT_ONCE), faces.slice(s![start.., ..]));
             let cosines = faces.slice(s![block, ..]).dot(&later.t());
             let mut kinds = [Vec::new(), Vec::new()];
             for ((a, b), &cosine) in cosines.indexed_iter().filter(|((a, b), _)| a < b) {
-                kinds[usize::from(person(rows[start + a]) == person(rows[start + b]))].push(cosine);
+                kinds[usize::from(people[start + a] == people[start + b])].push(cosine);
             }
             let [different, same] = kinds;
             (different, same)
@@ -97,7 +100,7 @@ impl Strangers {
             "more than that share of the pairs of different people have the very highest similarity, so no \
              threshold has that rate: the model does not tell them apart, or the same pictures are filed under both",
         )?;
-        let threshold = Threshold { similarity, class_similarity, far };
+        let threshold = Threshold { similarity, class_similarity, far, tail: Some(tail(&mut different)) };
         let accepted =
             |all: &[f32]| all.iter().filter(|&&it| threshold.accepts(it)).count() as f64 / all.len() as f64;
         Ok(Calibration {

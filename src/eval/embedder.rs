@@ -168,7 +168,7 @@ impl Embedder {
             let images = 0..pixels.len() / self.framing.stored.elements();
             let samples: Vec<Sample> =
                 images.map(|image| Sample { mirror, ..Sample::clean(image, 0) }).collect();
-            self.session.infer(&samples).map(|inferred| inferred.embeddings)
+            self.session.embed(&samples)
         };
         let mut sums = view(0)?;
         if views == Views::WithMirror {

@@ -3,17 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use anyhow::{Result, ensure};
-use ndarray::{ArrayView1, Axis};
+use ndarray::Axis;
 use rayon::prelude::*;
 use serde::Serialize;
 
+use super::ranking::{FACES_AT_ONCE, Ranking, rank};
 use super::{Embedded, Overlap, Trained, scale_to_unit_length};
 use crate::data::Images;
 use crate::files::{LinearClassifier, SavedModel};
-use crate::train::scoring::best_class;
-
-/// The images whose scores are held at once, on each thread.
-const IMAGES_AT_ONCE: usize = 64;
 
 /// What names an image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -107,16 +104,18 @@ impl<'a> Identification<'a> {
             if method == Method::FirstImages {
                 faces.rows_mut().into_iter().for_each(scale_to_unit_length);
             }
-            let scores = classifier.scores(faces.view());
-            let each = rows.iter().zip(scores.rows()).map(|(&row, scores)| {
-                let (person, own) = (person(row), classes[person(row)]);
-                let (best, rank) = best_and_rank(scores, own);
-                let deficit = scores[best] - scores[own];
-                Answer { image: embedded.indices[row], person, named: names[best], rank, deficit }
+            let own: Vec<usize> = rows.iter().map(|&row| classes[person(row)]).collect();
+            let each = rows.iter().zip(rank(&classifier, faces.view(), &own));
+            let each = each.map(|(&row, Ranking { best, rank, deficit })| Answer {
+                image: embedded.indices[row],
+                person: person(row),
+                named: names[best],
+                rank,
+                deficit,
             });
             each.collect()
         };
-        let answers: Vec<Answer> = asked.par_chunks(IMAGES_AT_ONCE).flat_map_iter(answer).collect();
+        let answers: Vec<Answer> = asked.par_chunks(FACES_AT_ONCE).flat_map_iter(answer).collect();
         ensure!(answers.iter().all(|answer| answer.deficit.is_finite()), "the model's scores overflow");
         let overlap = trained.overlap(asked.iter().map(|&row| (&embedded.origins[row], person(row))));
         Ok(Self { method, candidates: names.len(), answers, strangers, overlap })
@@ -185,15 +184,4 @@ impl<'a> Identification<'a> {
         });
         strangers.into_iter().chain(seen).chain(numbers).collect()
     }
-}
-
-fn best_and_rank(scores: ArrayView1<f32>, own: usize) -> (usize, usize) {
-    let beats = |a: usize, b: usize| scores[a] > scores[b] || (scores[a] == scores[b] && a < b);
-    (best_class(scores), 1 + (0..scores.len()).filter(|&class| beats(class, own)).count())
-}
-
-#[test]
-fn a_tie_goes_to_the_earlier_class() {
-    let scores = ndarray::array![1.0, 3.0, 3.0, 2.0];
-    assert_eq!([0, 1, 2, 3].map(|own| best_and_rank(scores.view(), own)), [(1, 4), (1, 1), (1, 2), (1, 3)]);
 }

@@ -9,7 +9,9 @@ mod naming;
 mod overlap;
 mod pages;
 mod pairs;
+mod ranking;
 mod roc;
+mod tail;
 mod verification;
 mod verifier;
 

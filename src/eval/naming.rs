@@ -5,12 +5,9 @@ use ndarray::{ArrayView2, Axis};
 use rayon::prelude::*;
 
 use super::cosine;
+use super::ranking::{FACES_AT_ONCE, highest};
 use super::roc::allowed_accepts;
 use crate::files::SavedModel;
-use crate::train::scoring::best_class;
-
-/// The faces whose scores are held at once, on each thread.
-const FACES_AT_ONCE: usize = 64;
 
 /// The person who is most like a face, whether or not it is theirs.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,11 +20,12 @@ pub struct Match<'a> {
 pub fn nearest_classes<'a>(model: &'a SavedModel, embeddings: ArrayView2<f32>) -> Result<Vec<Match<'a>>> {
     let classifier = model.classifier()?;
     let name = |faces: ArrayView2<f32>| -> Vec<Match> {
-        let scores = classifier.scores(faces);
-        let each = faces.rows().into_iter().zip(scores.rows()).map(|(face, scores)| {
-            let best = best_class(scores);
-            Match { name: &model.classes[best], similarity: cosine(face, classifier.weight.row(best)) }
-        });
+        let each = faces.rows().into_iter().zip(highest(&classifier, faces, |_, _, _| {})).map(
+            |(face, (best, _))| Match {
+                name: &model.classes[best],
+                similarity: cosine(face, classifier.weight.row(best)),
+            },
+        );
         each.collect()
     };
     let parts: Vec<_> = embeddings.axis_chunks_iter(Axis(0), FACES_AT_ONCE).collect();

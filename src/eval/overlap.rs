@@ -2,24 +2,27 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::Result;
 use ndarray::Axis;
 
 use super::{Embedded, nearest_classes};
-use crate::data::{Images, Listed, Manifest, Origin};
+use crate::data::{Images, Origin};
 use crate::files::SavedModel;
 use crate::train::RunFolder;
 
 /// How far back `--init` is followed. It also ends a chain that has become a ring.
 const MOST_EARLIER_RUNS: usize = 100;
+/// An even sample of this many images shows whether most have their own number.
+const MOST_ASKED: usize = 512;
 
 /// What is known of the sets that a model was trained on.
 #[derive(Default)]
 pub struct Trained {
-    names: HashSet<String>,
-    /// By checksum, so that a renamed copy is known too.
-    images: HashMap<u64, Listed>,
+    names: HashSet<Arc<str>>,
+    /// By checksum, so that a renamed copy is known too: its person, and whether it was trained on.
+    images: HashMap<u64, (Arc<str>, bool)>,
     /// Whether those include the images of its own run.
     has_record: bool,
 }
@@ -38,24 +41,21 @@ impl Trained {
         let folder_of =
             |model: &Path| -> PathBuf { model.canonicalize().unwrap_or(model.into()).with_file_name("") };
         let (mut trained, mut folder) = (Self::default(), folder_of(path));
+        trained.has_record = trained.add_record(&folder)?;
         let people: HashSet<&str> = model.classes.iter().map(String::as_str).collect();
-        match RunFolder::images_in(&folder)? {
-            Some(record) if people == record.images.iter().map(|image| &*image.person).collect() => {
-                trained.add_record(record);
-                trained.has_record = true;
-            }
+        if !trained.has_record {
+            trained = Self::by_names(model);
+        } else if people != trained.names.iter().map(|name| &**name).collect() {
             // Any model may be put into a run's folder.
-            Some(_) => return Ok(Self::by_names(model)),
-            None => trained = Self::by_names(model),
+            return Ok(Self::by_names(model));
         }
         for _ in 0..MOST_EARLIER_RUNS {
             let Some(earlier) = RunFolder::init_in(&folder) else { break };
             folder = folder_of(&earlier);
-            match RunFolder::images_in(&folder)? {
-                Some(record) => trained.add_record(record),
-                None => trained
+            if !trained.add_record(&folder)? {
+                trained
                     .names
-                    .extend(SavedModel::read(&earlier).iter().flat_map(|it| Self::by_names(it).names)),
+                    .extend(SavedModel::read(&earlier).iter().flat_map(|it| Self::by_names(it).names));
             }
         }
         Ok(trained)
@@ -65,18 +65,24 @@ impl Trained {
     pub fn by_names(model: &SavedModel) -> Self {
         // An import numbers its classes for lack of names, and such a number alone stands for nobody.
         let are_numbers = model.classes.iter().enumerate().all(|(row, name)| *name == row.to_string());
-        Self { names: model.classes.iter().filter(|_| !are_numbers).cloned().collect(), ..Self::default() }
+        let names = model.classes.iter().filter(|_| !are_numbers).map(|name| name.as_str().into());
+        Self { names: names.collect(), ..Self::default() }
     }
 
-    fn add_record(&mut self, record: Manifest) {
-        for image in record.images {
-            self.names.insert(image.person.clone());
+    /// Returns whether the run in `folder` has a record of its images.
+    fn add_record(&mut self, folder: &Path) -> Result<bool> {
+        let Some(images) = RunFolder::each_image_in(folder)? else { return Ok(false) };
+        for image in images {
+            let image = image?;
+            let person = self.names.get(&*image.person).cloned().unwrap_or_else(|| image.person.into());
+            self.names.insert(Arc::clone(&person));
             let Ok(checksum) = u64::from_str_radix(&image.checksum, 16) else { continue };
             // Of several copies, one that was trained on counts.
-            if self.images.get(&checksum).is_none_or(|known| known.held_out) {
-                self.images.insert(checksum, image);
+            if !self.images.get(&checksum).is_some_and(|&(_, was_trained_on)| was_trained_on) {
+                self.images.insert(checksum, (person, !image.held_out));
             }
         }
+        Ok(true)
     }
 
     pub fn knows_name(&self, person: &str) -> bool {
@@ -96,9 +102,11 @@ impl Trained {
             model.classes.iter().map(String::as_str).filter(|it| !self.knows_name(it)).collect();
         let rows: Vec<usize> =
             (0..embedded.indices.len()).filter(|&row| numbers.contains(person(row))).collect();
-        let named = nearest_classes(model, embedded.rows.select(Axis(0), &rows).view()).unwrap_or_default();
-        let right = rows.iter().zip(named).filter(|(row, found)| person(**row) == found.name).count();
-        rows.iter().filter(|_| 2 * right > rows.len()).map(|&row| person(row)).collect()
+        let asked: Vec<usize> =
+            rows.iter().copied().step_by(rows.len().div_ceil(MOST_ASKED).max(1)).collect();
+        let named = nearest_classes(model, embedded.rows.select(Axis(0), &asked).view()).unwrap_or_default();
+        let right = asked.iter().zip(named).filter(|(row, found)| person(**row) == found.name).count();
+        rows.iter().filter(|_| 2 * right > asked.len()).map(|&row| person(row)).collect()
     }
 
     /// Whether it was in a run's set, on either side of the split.
@@ -111,9 +119,9 @@ impl Trained {
         let (mut people, mut seen) = (BTreeSet::new(), Vec::new());
         for (origin, person) in test {
             let listed = self.images.get(&origin.checksum);
-            let name = Some(person).filter(|name| self.knows_name(name)).or(listed.map(|it| &*it.person));
+            let name = Some(person).filter(|name| self.knows_name(name)).or(listed.map(|it| &*it.0));
             people.extend(name.map(String::from));
-            seen.push(listed.is_some_and(|image| !image.held_out));
+            seen.push(listed.is_some_and(|&(_, was_trained_on)| was_trained_on));
         }
         Overlap { people, seen: self.has_record.then_some(seen) }
     }

@@ -75,8 +75,15 @@ impl Verification {
         let start = |fold: usize| fold * (pairs.len() / FOLDS) + fold.min(pairs.len() % FOLDS);
         let members = |fold: usize| (start(fold)..start(fold + 1)).filter_map(|at| Some((at, pairs[at]?)));
         let right_in = |fold: usize| -> [usize; THRESHOLDS] {
+            let [same, different] = [true, false].map(|kind| {
+                let of_kind = members(fold).filter(|(_, it)| it.same == kind);
+                let mut distances: Vec<f64> = of_kind.map(|(_, it)| it.distance).collect();
+                distances.sort_by(f64::total_cmp);
+                distances
+            });
             std::array::from_fn(|step| {
-                members(fold).filter(|(_, it)| it.is_right_at(threshold(step))).count()
+                let accepted = |distances: &[f64]| distances.partition_point(|&it| it < threshold(step));
+                accepted(&same) + different.len() - accepted(&different)
             })
         };
         let right: Vec<_> = (0..FOLDS).map(right_in).collect();

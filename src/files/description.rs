@@ -26,6 +26,8 @@ pub struct Threshold {
     pub class_similarity: Option<f32>,
     /// The share of pairs of different people that it was set to accept.
     pub far: f64,
+    /// How slowly those pairs thin out above it, for [`Self::for_gallery`]. An older model does not have it.
+    pub tail: Option<f32>,
 }
 
 impl Threshold {

@@ -127,6 +127,11 @@ impl RunFolder {
         Ok(read_lines(&path.join(IMAGES))?.map(|images| Manifest { images }))
     }
 
+    /// The same, one at a time.
+    pub(crate) fn each_image_in(path: &Path) -> Result<Option<impl Iterator<Item = Result<Listed>> + use<>>> {
+        lines(&path.join(IMAGES))
+    }
+
     /// The model that the run in `path` started from. Another program's `config.toml` has none.
     pub fn init_in(path: &Path) -> Option<PathBuf> {
         Flags::default().over_file(&path.join(CONFIG)).ok()?.init

@@ -109,8 +109,10 @@ fn the_mirror_is_added_and_a_threshold_changes_nothing_else() {
         .map(|views| embedder.embed(&images, views, &|_, _| {}).unwrap().rows);
     assert!(plain.row(0) != plain.row(1) && both.row(0) == &plain.row(0) + &plain.row(1));
 
-    let (path, threshold) =
-        (workspace.path("model"), Threshold { similarity: 0.3, class_similarity: None, far: 0.01 });
+    let (path, threshold) = (
+        workspace.path("model"),
+        Threshold { similarity: 0.3, class_similarity: None, far: 0.01, tail: None },
+    );
     model.save(&path).unwrap();
     SavedModel::set_threshold(&path, threshold).unwrap();
     let read = SavedModel::read_as(&path, |_, _| Ok(Tiny::new().network)).unwrap();

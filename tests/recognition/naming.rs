@@ -40,12 +40,13 @@ fn a_fourth_person_is_unknown_until_they_are_enrolled() {
     let identify = || run(&workspace, "identify", "second.pgm fourth.pgm --gallery g");
     identify().assert_ends(0, &["no threshold", "facekiln calibrate"]);
     assert_eq!(identify().json()[1]["threshold"], Value::Null);
-    run(&workspace, "calibrate", "others --far 0.01").json();
-    identify().assert_ends(0, &["against 23 images some 23% of strangers"]);
-    run(&workspace, "calibrate", "others --far 0.001").json();
+    let for_a_pair = run(&workspace, "calibrate", "others").json()["threshold"].as_f64().unwrap();
+    let for_a_search = || identify().json()[0]["threshold"].as_f64().unwrap();
+    let among_23 = for_a_search();
     assert_eq!(names(&identify().json()), [Some("p1"), None]);
     assert_eq!(run(&workspace, "enroll", "fourth/p3 --gallery g --name Dee").json()["people"], 4);
     assert_eq!(names(&identify().json()), [Some("p1"), Some("Dee")]);
+    assert!(for_a_pair < among_23 && among_23 < for_a_search());
     let same = |other| run(&workspace, "compare", &format!("second.pgm {other}")).json()["same"].as_bool();
     assert_eq!((same("known/p1/1.pgm"), same("fourth.pgm")), (Some(true), Some(false)));
 

@@ -3,7 +3,7 @@
 mod file;
 mod search;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
 use std::path::{self, Path, PathBuf};
 
@@ -109,11 +109,12 @@ impl Gallery {
         let _turn = wait_for_turn(path);
         let before = Self::open(path, model)?;
         let mut faces = before.reading(|columns| columns.faces())?;
-        let names: Vec<&str> = names.iter().map(AsRef::as_ref).collect();
-        if let Some(absent) = names.iter().find(|&&name| faces.iter().all(|face| face.name != name)) {
+        let present: HashSet<&str> = faces.iter().map(|face| face.name).collect();
+        if let Some(absent) = names.iter().map(AsRef::as_ref).find(|name| !present.contains(name)) {
             bail!("{path:?} has nobody named {absent:?}: `enroll --list` shows who is in it");
         }
-        faces.retain(|face| !names.contains(&face.name));
+        let names: HashSet<&str> = names.iter().map(AsRef::as_ref).collect();
+        faces.retain(|face| !names.contains(face.name));
         file::save(&faces, model, path)
     }
 

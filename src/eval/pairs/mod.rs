@@ -7,6 +7,7 @@ mod text;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use rayon::prelude::*;
 
 use super::{Embedded, Overlap, Scored, Trained, Verification};
 use crate::data::{Images, Store, Unreadable};
@@ -53,7 +54,7 @@ impl Pairs {
         let row =
             |image: Option<usize>| Some(embedded.rows.row(embedded.indices.binary_search(&image?).ok()?));
         let score = |&Pair { images: [a, b], same }: &Pair| Some(Scored::new(row(a)?, row(b)?, same));
-        let scored: Vec<Option<Scored>> = self.pairs.iter().map(score).collect();
+        let scored: Vec<Option<Scored>> = self.pairs.par_iter().map(score).collect();
         self.check_enough(scored.iter().flatten().count(), &embedded.unreadable)?;
         Verification::new(scored)
     }

@@ -4,10 +4,12 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::MAX_PAIRS;
 use crate::data::has_image_ending;
-use crate::data::text::{Row, SAMPLE_ROWS, SEPARATORS, rows};
+use crate::data::text::{Row, SAMPLE_ROWS, best_separator, rows};
 
 const SAME: [&str; 4] = ["true", "yes", "same", "match"];
 const DIFFERENT: [&str; 6] = ["-1", "false", "no", "different", "diff", "mismatch"];
+/// As evidence of a separator, one pair outweighs any number of paths.
+const A_PAIR: usize = 2 * SAMPLE_ROWS + 1;
 const FORMS: &str = "a pair is `path path 0|1`, or as in LFW `name 1 2` or `name 1 name 2`";
 
 /// How a list names an image.
@@ -30,25 +32,18 @@ type Cells = (usize, Vec<String>);
 
 pub fn parse(text: &str) -> Result<Vec<Line>> {
     let spaced = text.replace(|letter: char| letter.is_whitespace() && letter != '\n', " ");
-    let cut = |separator: u8| {
-        let rows = rows(if separator == b' ' { &spaced } else { text }, separator);
-        rows.map(move |row| row.map(|row| (row.line, cells(&row, separator))))
-            .filter(|row| !row.as_ref().is_ok_and(|(_, cells)| is_comment(cells)))
-    };
-    let evidence = |&separator: &u8| {
-        let sample: Vec<Cells> = cut(separator).take(SAMPLE_ROWS).flatten().collect();
-        match sample.iter().filter_map(pair).count() {
-            // Finding the paths at least lets the error name a line.
-            0 => (0, sample.iter().flat_map(|row| &row.1).filter(|cell| has_image_ending(cell)).count()),
-            pairs => (pairs, 0),
-        }
-    };
-    // Of equals the last wins, so spaces only separate where nothing else explains as many lines.
-    let separator = [b' '].into_iter().chain(SEPARATORS).max_by_key(evidence).unwrap_or(b' ');
+    let cut = |separator: Option<u8>| rows(separator.map_or(&spaced, |_| text), separator.unwrap_or(b' '));
+    let content =
+        |row: &Row, separator| Some((row.line, cells(row, separator))).filter(|it| !is_comment(&it.1));
+    let separator = best_separator(cut, |row, separator| match content(row, separator) {
+        Some(row) if pair(&row).is_some() => A_PAIR,
+        // Finding the paths at least lets the error name a line.
+        row => row.iter().flat_map(|row| &row.1).filter(|cell| has_image_ending(cell)).take(2).count(),
+    });
 
     let (mut lines, mut above) = (Vec::new(), Vec::<Cells>::new());
     for row in cut(separator) {
-        let row = row?;
+        let Some(row) = content(&row?, separator) else { continue };
         let (number, cells) = &row;
         // A first pair with a slip in it must not pass for a title.
         let paths = || {
@@ -71,12 +66,12 @@ pub fn parse(text: &str) -> Result<Vec<Line>> {
     Ok(lines)
 }
 
-fn cells(row: &Row, separator: u8) -> Vec<String> {
+fn cells(row: &Row, separator: Option<u8>) -> Vec<String> {
     let filled = row.filled().map(|column| row.cell(column));
     let mut cells: Vec<String> = filled.take_while(|&cell| cell != "#").map(String::from).collect();
     // Without quotes, a path with spaces still ends where its ending is.
     let ends: Vec<usize> = (0..cells.len()).filter(|&at| has_image_ending(&cells[at])).collect();
-    if let (b' ', &[first, second]) = (separator, &ends[..]) {
+    if let (None, &[first, second]) = (separator, &ends[..]) {
         let start = usize::from(second + 1 == cells.len() && first > 0);
         let paths = [cells[start..=first].join(" "), cells[first + 1..=second].join(" ")];
         cells.splice(start..=second, paths);
