@@ -8,10 +8,15 @@ use facekiln::data::Preprocessing;
 use facekiln::files::{ImportOptions, Imported, import};
 use facekiln::models::{Architecture, Model};
 use facekiln::tape::Shape;
+use indicatif::HumanBytes;
 use serde_json::json;
 
 use super::output::{note, print, print_json};
-use super::{Failure, Global};
+use super::{Failure, Global, memory_limit};
+
+/// What an import may hold: the file, a copy of a tensor, and weights that are twice as wide as the file's.
+const BYTES_A_BYTE: u64 = 6;
+const SPARE_BYTES: u64 = 512 << 20;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -35,7 +40,14 @@ pub fn run(
     Arguments { file, out, input, preprocessing, prefix }: Arguments,
     global: &Global,
 ) -> Result<(), Failure> {
-    let Imported { model: saved, notes } = import(&file, &ImportOptions { input, preprocessing, prefix })?;
+    // The reader of pickles copies names without a bound, so a small file can ask for terabytes.
+    let limit = SPARE_BYTES + BYTES_A_BYTE * file.metadata().map_or(0, |it| it.len());
+    let error = format!(
+        "cannot import {file:?}: it unpacks past the limit of {}, far more than weights of its size would",
+        HumanBytes(limit)
+    );
+    let options = ImportOptions { input, preprocessing, prefix };
+    let Imported { model: saved, notes } = memory_limit::within(limit, &error, || import(&file, &options))?;
     saved.save(&out)?;
     notes.iter().for_each(note);
 

@@ -213,3 +213,16 @@ fn a_resnet_is_prepared_as_the_flags_or_timms_config_or_torchvision_say() {
     }
     assert_eq!(chosen("--preprocessing timm", "ignoring"), "224x224x3 Timm 0");
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_small_pickle_that_unpacks_to_80_gb_is_refused() {
+    // Each tensor's name starts with the one long key.
+    let (workspace, key) = (Workspace::new(), vec![b'k'; 4 << 20]);
+    let tensors = pickle::view(0, &[1], &[1]).repeat(20_000);
+    let object = [b"}X", &(key.len() as u32).to_le_bytes()[..], &key, b"(", &tensors, b"ls"].concat();
+    workspace.write("small.pth", pickle::zip(&object));
+    let program = env!("CARGO_BIN_EXE_facekiln");
+    let mut import = workspace.limited("ulimit -v 8000000 &&", program, "import small.pth --out model");
+    common::Finished::from(&mut import).assert_ends(1, &["small.pth", "unpacks past the limit"]);
+}
