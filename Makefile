@@ -3,7 +3,7 @@ VENV ?= .venv
 RELEASE := $(or $(CARGO_TARGET_DIR),target)/release
 PYTHON_SOURCES := benches/pytorch benches/compare_cpu.py benches/strangers.py scripts/gpu-report scripts/gpu_report
 
-.PHONY: build demo bench test simulator lint parity nvcc
+.PHONY: build demo dist bench test simulator lint parity nvcc
 
 build: nvcc
 	cargo build --release --locked
@@ -12,6 +12,10 @@ build: nvcc
 demo: build
 	@mkdir -p runs
 	$(RELEASE)/facekiln train --out "$$(mktemp -d runs/demo-XXXXXX)"
+
+# An archive under target/dist/ that needs no Rust and no CUDA toolkit.
+dist: nvcc
+	scripts/dist
 
 # Slow, as PyTorch compiles every case. ONLY=lmrn/train picks some cases.
 bench: build $(VENV)/installed
@@ -30,6 +34,7 @@ simulator:
 lint: nvcc $(VENV)/installed
 	cargo fmt --all --check
 	cargo clippy --release --locked --workspace --all-targets -- --deny warnings
+	RUSTDOCFLAGS="--deny warnings" cargo doc --release --locked --no-deps --lib
 	find kernels \( -name '*.cu' -o -name '*.cuh' \) -exec $(VENV)/bin/clang-format --dry-run --Werror {} +
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
@@ -41,7 +46,7 @@ parity: nvcc $(VENV)/installed
 	FACEKILN_PYTHON="$(abspath $(VENV))/bin/python" cargo test --release --locked --workspace --test eval -- --ignored parity::
 
 nvcc:
-	@PYTHON="$(PYTHON)" scripts/install-nvcc
+	@PYTHON="$(PYTHON)" scripts/install-nvcc >/dev/null
 
 # Compares contents, not dates, so that a fresh clone can use an environment that is kept elsewhere.
 $(VENV)/installed: requirements-dev.txt benches/pytorch/requirements.txt

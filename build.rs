@@ -18,11 +18,16 @@ fn main() -> Result<()> {
     println!("cargo::rerun-if-env-changed=NVCC");
     println!("cargo::rerun-if-env-changed=CUDA_HOME");
     let out = PathBuf::from(env::var_os("OUT_DIR").context("cargo sets OUT_DIR")?);
-    let (mut major, mut modules) = (0, String::new());
+    let mut modules = String::new();
     if let Some(nvcc) = find_nvcc() {
-        major = release(&nvcc)?.0;
+        let (major, minor) = release(&nvcc)?;
+        println!("cargo::rustc-env=FACEKILN_BUILT_WITH={major}.{minor}");
         let sources = sources(Path::new("kernels"))?;
-        fs::write(out.join("ptxas.log"), compile_all(&nvcc, &sources, &out)?)?;
+        let log = compile_all(&nvcc, &sources, &out).context(
+            "nvcc cannot compile the kernels. If it refuses this C++ compiler, name an older one in NVCC_CCBIN. \
+             NVCC=none builds for the CPU alone",
+        )?;
+        fs::write(out.join("ptxas.log"), log)?;
         for source in &sources {
             modules += &format!("({:?}, include_bytes!({:?})),", module_name(source), fatbin(source, &out));
         }
@@ -31,18 +36,17 @@ fn main() -> Result<()> {
         // A missing path makes cargo run this again, so an nvcc that is installed later is found.
         println!("cargo::rerun-if-changed=.cuda");
         println!(
-            "cargo::warning=no nvcc of CUDA 12.2 or later was found, so this build runs on the CPU only; `make` installs it"
+            "cargo::warning=no nvcc of CUDA 12.2 or later was found, so this build runs on the CPU alone: NVCC names one, and `make` installs one"
         );
     }
-    let listing =
-        format!("const CUDA_MAJOR: i32 = {major};\nconst MODULES: &[(&str, &[u8])] = &[{modules}];\n");
+    let listing = format!("const MODULES: &[(&str, &[u8])] = &[{modules}];\n");
     Ok(fs::write(out.join("kernels.rs"), listing)?)
 }
 
-/// One that is named is taken or refused. Of the others, those that are too old are passed over.
+/// One that is named is taken or refused, and `none` asks for none. Of the others, those that are too old are passed over.
 fn find_nvcc() -> Option<PathBuf> {
     if let Some(named) = env::var_os("NVCC").filter(|named| !named.is_empty()) {
-        return Some(named.into());
+        return (named != "none").then(|| named.into());
     }
     let home = env::var_os("CUDA_HOME").map(|home| Path::new(&home).join("bin"));
     let path = env::var_os("PATH").unwrap_or_default();

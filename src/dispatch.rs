@@ -1,11 +1,12 @@
 //! Choosing vector instructions when the program runs.
 
+use std::mem::discriminant;
 use std::sync::LazyLock;
 
 use anyhow::{Result, ensure};
 use pulp::{Arch, Simd};
 
-const CAP: &str = "FACEKILN_VECTORS";
+pub const CAP: &str = "FACEKILN_VECTORS";
 
 /// The widest vectors that this CPU has and the environment allows.
 pub static ARCH: LazyLock<Arch> = LazyLock::new(|| match std::env::var(CAP).as_deref() {
@@ -14,6 +15,23 @@ pub static ARCH: LazyLock<Arch> = LazyLock::new(|| match std::env::var(CAP).as_d
     Ok("none") => Arch::Scalar,
     _ => Arch::new(),
 });
+
+/// The name of [`ARCH`], unless it is plain scalars.
+pub fn vectors() -> Option<&'static str> {
+    match *ARCH {
+        #[cfg(target_arch = "x86_64")]
+        Arch::V4(_) => Some("AVX-512"),
+        #[cfg(target_arch = "x86_64")]
+        Arch::V3(_) => Some("AVX2"),
+        #[cfg(target_arch = "aarch64")]
+        Arch::Neon(_) => Some("Neon"),
+        _ => None,
+    }
+}
+
+pub fn is_capped() -> bool {
+    discriminant(&*ARCH) != discriminant(&Arch::new())
+}
 
 pub fn check_cap() -> Result<()> {
     let cap = std::env::var_os(CAP).unwrap_or_default();

@@ -1,8 +1,10 @@
-//! `facekiln profile` and `facekiln validate`.
+//! `facekiln profile`, `validate`, `doctor` and `completions`.
 
 mod common;
 
-use common::{QUICK, Workspace};
+use std::process::Command;
+
+use common::{Finished, QUICK, Workspace, simulate};
 use serde_json::{Value, json};
 
 #[test]
@@ -117,4 +119,58 @@ fn validate_counts_its_checks_and_shows_each_error_beside_its_bound() {
 #[test]
 fn validate_does_not_pass_when_it_checks_nothing() {
     Workspace::new().run("validate --device cpu --only nonsense").assert_ends(1, &["nonsense"]);
+}
+
+/// The status and the detail of one of `doctor`'s findings.
+fn finding(finished: &Finished, topic: &str) -> String {
+    let result: Value = serde_json::from_str(&finished.stdout).unwrap();
+    assert_eq!(finished.status, Some((result["problems"] != 0).into()), "{result}");
+    let found = result["findings"].as_array().unwrap().iter().find(|it| it["topic"] == topic);
+    found.map(|it| format!("{} {}", it["status"].as_str().unwrap(), it["detail"])).unwrap_or_default()
+}
+
+#[test]
+fn doctor_finds_no_problem_without_a_gpu_and_names_a_wrong_setting() {
+    let workspace = Workspace::new();
+    let doctor = |vectors| {
+        let hidden = [("CUDA_VISIBLE_DEVICES", ""), ("FACEKILN_VECTORS", vectors)];
+        Finished::from(workspace.command("doctor --json").envs(hidden))
+    };
+    let sound = doctor("");
+    sound.assert_ends(0, &[]);
+    let driver = finding(&sound, "driver");
+    assert!(driver.starts_with("note") && driver.contains("runs on the CPU"), "{driver}");
+    assert_eq!(finding(&sound, "cuda:0"), "");
+    assert_eq!(finding(&sound, "kernels").starts_with("ok"), cfg!(has_kernels));
+    let cpu = finding(&doctor("wide"), "cpu");
+    assert!(cpu.starts_with("problem") && cpu.contains("avx2 or none"), "{cpu}");
+}
+
+#[test]
+#[cfg_attr(not(has_kernels), ignore = "built without nvcc")]
+fn doctor_says_what_each_card_can_run() {
+    let workspace = Workspace::new();
+    let doctor = |card| Finished::from(simulate(&mut workspace.command("doctor --json"), card));
+    for (card, can) in
+        [(75, "free; f32; kernels plain\""), (90, "bf16 and f32; kernels plain, mma, wgmma, sparse")]
+    {
+        let found = finding(&doctor(card), "cuda:0");
+        assert!(found.starts_with("ok") && found.contains(can), "{found}");
+    }
+    // The simulator has no such card, and answers as a driver without one does.
+    assert!(finding(&doctor(1), "driver").contains("shows no GPU"));
+}
+
+#[test]
+fn bash_completes_commands_and_their_values() {
+    let workspace = Workspace::new();
+    workspace.write("script", workspace.run("completions bash").stdout);
+    let complete = |words: &str| {
+        let ask = "source $0; COMP_WORDS=(facekiln $1); COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); \
+                   _facekiln facekiln ${COMP_WORDS[COMP_CWORD]} ${COMP_WORDS[COMP_CWORD - 1]}; echo ${COMPREPLY[@]}";
+        Finished::from(Command::new("bash").args(["-c", ask]).arg(workspace.path("script")).arg(words)).stdout
+    };
+    assert_eq!(complete("tr"), "train\n");
+    assert_eq!(complete("train --model lm"), "lmrn\n");
+    assert_eq!(complete("doctor --js"), "--json\n");
 }

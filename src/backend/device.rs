@@ -68,10 +68,10 @@ impl Device {
         let gpu = match choice {
             DeviceChoice::Cpu => None,
             DeviceChoice::Auto => Gpu::open(0)
-                .context("an NVIDIA GPU is present but unusable (--device cpu trains without it)")?,
+                .context("an NVIDIA GPU is present but unusable (--device cpu runs without it)")?,
             DeviceChoice::Cuda(ordinal) => match Gpu::open(ordinal)? {
                 None => {
-                    bail!("no NVIDIA GPU with a driver was found: install the driver, or use --device cpu")
+                    bail!("no NVIDIA GPU with a driver was found: see `facekiln doctor`, or use --device cpu")
                 }
                 gpu => gpu,
             },
@@ -86,16 +86,22 @@ impl Device {
 
     /// Takes the kernels from one family, unchecked. Fails if the device lacks it.
     pub fn forced_to(self, family: Kernels) -> Result<Self> {
-        let gpu = self.gpu().context("--kernels applies only to a GPU")?;
-        let present = |family: &&Kernels| gpu.has_family(**family, self.precisions()[0]);
-        let present: Vec<&Kernels> = Kernels::value_variants().iter().filter(present).collect();
+        ensure!(!self.is_cpu(), "--kernels applies only to a GPU");
+        let present = self.families();
         let names: Vec<String> = present.iter().map(ToString::to_string).collect();
         ensure!(
-            present.contains(&&family),
+            present.contains(&family),
             "{self} cannot run --kernels {family}: it has {}",
             names.join(", ")
         );
         Ok(Self { policy: Policy::Modelled(Some(family)), ..self })
+    }
+
+    /// The families of kernels that it can run in its default precision.
+    pub(super) fn families(&self) -> Vec<Kernels> {
+        let runs =
+            |family: &Kernels| self.gpu().is_some_and(|gpu| gpu.has_family(*family, self.precisions()[0]));
+        Kernels::value_variants().iter().copied().filter(runs).collect()
     }
 
     /// Takes the cost model's kernels from all families, unless one is forced. They are unchecked.
@@ -232,8 +238,4 @@ impl fmt::Display for Device {
     }
 }
 
-impl fmt::Display for Kernels {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.to_possible_value().ok_or(fmt::Error)?.get_name())
-    }
-}
+crate::names::display_as_parsed!(Kernels);

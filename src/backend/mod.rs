@@ -1,5 +1,6 @@
 //! The executors of a plan, and the session that drives one from the host.
 
+mod checkup;
 mod choices;
 mod cpu;
 mod cuda;
@@ -10,6 +11,7 @@ mod parameters;
 pub mod reference;
 mod session;
 mod snapshot;
+mod statistics;
 mod tensors;
 
 use std::time::Duration;
@@ -17,8 +19,10 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::tape::{Buffer, Phase};
+pub use checkup::{Finding, Health, checkup};
 pub use choices::Choices;
 pub(crate) use cpu::{Magnitudes, PartialScore};
+pub use cuda::driver::BUILT_WITH;
 pub use cuda::{Choice, Kernels, Tuned, Tuner, Untimed, serve_tuner};
 pub use device::{Device, DeviceChoice};
 pub use inference::{Inferred, Scored};

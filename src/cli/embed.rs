@@ -17,7 +17,7 @@ use super::{Failure, Global};
 pub struct Arguments {
     /// A model that train or import saved
     model: PathBuf,
-    /// An image, a folder of them, a list of paths, or a zip or tar of one
+    /// An image, a folder of them, a list of paths, or a set in any form that train takes
     data: PathBuf,
     /// A .npy file, which gets a list of the paths beside it; with --feat, a new folder
     #[arg(long, value_name = "FILE.npy")]

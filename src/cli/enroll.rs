@@ -18,7 +18,7 @@ use super::{Failure, Global};
 pub struct Arguments {
     /// A model that train or import saved
     model: PathBuf,
-    /// A folder a person, a list or CSV of paths and names, or a zip or tar of one; with --name, any images
+    /// A labelled set, in any form that train takes; with --name, any images
     data: Option<PathBuf>,
     /// The gallery, which is made if it is not there
     #[arg(long, value_name = "FILE")]

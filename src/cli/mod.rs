@@ -3,15 +3,19 @@
 mod align;
 mod calibrate;
 mod compare;
+mod completions;
 mod data;
+mod doctor;
 mod embed;
 mod enroll;
 mod eval;
 mod export;
 mod faces;
+mod help;
 mod identify;
 mod import;
 mod inspect;
+mod memory_limit;
 mod output;
 mod pack;
 mod pages;
@@ -29,8 +33,8 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::builder::RangedU64ValueParser;
-use clap::{Args, Parser, Subcommand};
-use facekiln::backend::{Device, DeviceChoice, Kernels, Tuned, Tuner, serve_tuner};
+use clap::{Args, FromArgMatches, Parser, Subcommand};
+use facekiln::backend::{BUILT_WITH, Device, DeviceChoice, Kernels, Tuned, Tuner, serve_tuner};
 use facekiln::tape::Precision;
 use facekiln::train::{Idle, Settings};
 
@@ -83,6 +87,10 @@ enum Command {
     Reproduce(reproduce::Arguments),
     /// Check every kernel, and a whole step of each model, against the f64 reference
     Validate(validate::Arguments),
+    /// Check the cards, the driver and this build, and say how to mend what is wrong
+    Doctor,
+    /// Print a script that completes commands and flags in a shell
+    Completions(completions::Arguments),
     #[command(name = Tuner::COMMAND, hide = true)]
     TryKernels,
 }
@@ -132,6 +140,10 @@ impl Global {
 
     fn open_untuned(&self, forced: Option<Kernels>) -> Result<Device, Failure> {
         let device = Device::open(self.device)?;
+        // `cargo install` hides the build's own warning.
+        if BUILT_WITH.is_none() && self.device == DeviceChoice::Auto {
+            note("this build has no GPU kernels: `facekiln doctor` says how to get them");
+        }
         match forced {
             // The family comes from a file, which may be that of a run on a GPU.
             Some(_) if device.is_cpu() && self.kernels.is_none() => Ok(device),
@@ -165,7 +177,8 @@ impl From<anyhow::Error> for Failure {
 }
 
 pub fn main() -> ExitCode {
-    let (error, status) = match run(Cli::parse()) {
+    let parsed = Cli::from_arg_matches(&help::command().get_matches()).unwrap_or_else(|error| error.exit());
+    let (error, status) = match run(parsed) {
         Ok(()) => return ExitCode::SUCCESS,
         Err(Failure::Other(error)) => (error, 1),
         Err(Failure::Usage(error)) => (error, 2),
@@ -195,16 +208,8 @@ fn run(Cli { command, global }: Cli) -> Result<(), Failure> {
         Command::Profile(arguments) => profile::run(arguments, &global),
         Command::Reproduce(arguments) => reproduce::run(arguments, &global),
         Command::Validate(arguments) => validate::run(arguments, &global),
+        Command::Doctor => Ok(doctor::run(&global)?),
+        Command::Completions(arguments) => Ok(completions::run(arguments, &global)?),
         Command::TryKernels => Ok(serve_tuner(global.device)?),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use clap::CommandFactory;
-
-    #[test]
-    fn the_flags_are_declared_soundly() {
-        super::Cli::command().debug_assert();
     }
 }

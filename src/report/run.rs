@@ -10,12 +10,11 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::trace::Trace;
-use crate::data::text::text;
 use crate::page::Picture;
 use crate::train::run_folder::{CONFIG, METRICS, MISNAMED, MODEL, TIMINGS};
-use crate::train::{Line, Verified};
+use crate::train::{Line, Verified, read_config_text};
 
-/// For `config.toml`, and for a line of the other files.
+/// Of one line.
 const MAX_BYTES: u64 = 1 << 20;
 /// The most files of pairs that get a chart.
 const MAX_VERIFIED: usize = 32;
@@ -193,9 +192,7 @@ impl Run {
 
 /// As they are written, so that the settings of any release can be shown.
 fn read_settings(path: &Path) -> Result<BTreeMap<String, String>> {
-    ensure!(path.metadata()?.len() <= MAX_BYTES, "it is past the limit of {MAX_BYTES} bytes");
-    let bytes = std::fs::read(path)?;
-    let text = text(&bytes)?;
+    let text = read_config_text(path)?;
     let plain = text.parse::<toml::Table>()?.into_iter().filter(|(_, value)| !value.is_table());
     let shown = plain.map(|(key, value)| (key, value.as_str().map_or(value.to_string(), String::from)));
     let engine = text.lines().next().and_then(|line| line.strip_prefix("# facekiln "));

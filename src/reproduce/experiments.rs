@@ -1,7 +1,5 @@
 //! The six experiments, each as its paper has it.
 
-use std::fmt;
-
 use clap::ValueEnum;
 use serde::Serialize;
 
@@ -49,11 +47,7 @@ pub enum Experiment {
     Levels,
 }
 
-impl fmt::Display for Experiment {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.to_possible_value().ok_or(fmt::Error)?.get_name())
-    }
-}
+crate::names::display_as_parsed!(Experiment);
 
 impl Experiment {
     pub(super) fn table(self) -> Table {

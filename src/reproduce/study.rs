@@ -61,7 +61,8 @@ struct Planned {
 impl Planned {
     /// Relative to the other runs of its study.
     fn work(&self) -> f64 {
-        if self.key.flags.contains("--augment=noise") { 3.0 } else { 1.0 }
+        let augment = table::parse(&self.key.flags).ok().and_then(|flags| flags.augment);
+        if augment.is_some_and(|it| it.noise) { 3.0 } else { 1.0 }
     }
 }
 
@@ -129,10 +130,11 @@ impl Study {
             let Some(next) = pending.first() else { return Ok(findings) };
             ensure!(!stop.load(Ordering::Relaxed), Stopped { step: 0 });
 
+            let work = next.work();
             let (ahead, mut before) = (pending.iter().map(Planned::work).sum::<f64>(), None);
             let mut tell = |share: f64, outcome: Option<&str>| {
-                worked += next.work() * (share - before.replace(share).unwrap_or(share));
-                let seconds = started.elapsed().as_secs_f64() / worked * (ahead - next.work() * share);
+                worked += work * (share - before.replace(share).unwrap_or(share));
+                let seconds = started.elapsed().as_secs_f64() / worked * (ahead - work * share);
                 let (number, runs) = (done.len() + 1, done.len() + pending.len());
                 let left = Duration::try_from_secs_f64(seconds).ok();
                 progress(Progress { run: &next.name, number, runs, done: share, left, outcome });

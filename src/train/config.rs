@@ -189,12 +189,16 @@ fn tuned_lines(Tuned { card, choices }: &Tuned) -> Result<String> {
 }
 
 fn read(path: &Path) -> Result<Flags> {
+    Flags::from_toml(&read_config_text(path)?, &path.with_file_name(""))
+}
+
+pub(crate) fn read_config_text(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= MAX_BYTES, "the file is past the limit of {MAX_BYTES} bytes");
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
     ensure!(!is_malformed, "it is not UTF-8 text: save it as UTF-8");
-    Flags::from_toml(&text, &path.with_file_name(""))
+    Ok(text.into())
 }
 
 fn take_path(table: &mut Table, key: &str, folder: &Path) -> Result<Option<PathBuf>> {

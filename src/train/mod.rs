@@ -21,6 +21,7 @@ mod supply;
 mod trainer;
 
 pub use checkpoint::{Checkpoint, RunIdentity};
+pub(crate) use config::read_config_text;
 pub use divergence::Diverged;
 pub use events::{Epoch, Event, Misnamed, Review, Step, Verified};
 pub use flags::{Flags, LossKind, StepFlags};

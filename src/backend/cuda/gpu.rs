@@ -4,18 +4,19 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
-use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
-use cudarc::driver::{CudaContext, CudaFunction, CudaModule, DriverError};
+use anyhow::{Context, Result, ensure};
+use cudarc::driver::sys::CUdevice_attribute;
+use cudarc::driver::{CudaContext, CudaFunction, CudaModule};
 use cudarc::nvrtc::Ptx;
 
+use super::driver;
 use super::product::{Pass, Product};
 use super::tiles::Kernels;
 use super::tuning::digest;
 use crate::tape::instruction::{Activation, ConvShape};
 use crate::tape::{Precision, Shape, Window};
 
-// `CUDA_MAJOR`, the release that built the kernels, and `MODULES`, each file's name and code.
+// `MODULES`: each file's name and code.
 include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
 
 const OLDEST_CAPABILITY: (i32, i32) = (7, 5);
@@ -39,7 +40,7 @@ pub struct Card {
 }
 
 pub struct Gpu {
-    pub(super) context: Arc<CudaContext>,
+    pub(in crate::backend) context: Arc<CudaContext>,
     pub(in crate::backend) card: Card,
     /// The newest CUDA that the driver supports, as 1000 · major + 10 · minor.
     pub(super) driver: i32,
@@ -50,18 +51,8 @@ pub struct Gpu {
 impl Gpu {
     /// `None` if the machine has no NVIDIA driver or no card. An error if it has one that cannot be used.
     pub fn open(ordinal: usize) -> Result<Option<Self>> {
-        // SAFETY: this opens NVIDIA's driver library, whose initialisers have no preconditions.
-        if !unsafe { sys::is_culib_present() } {
-            return Ok(None);
-        }
-        let count = match CudaContext::device_count() {
-            Ok(0) | Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY)) => {
-                return Ok(None);
-            }
-            count => count.context("the NVIDIA driver does not start: check it with nvidia-smi")?,
-        };
-        ensure!(ordinal < count as usize, "there is no cuda:{ordinal}: the last GPU is cuda:{}", count - 1);
-        let driver = check_build_and_driver()?;
+        let Some(count @ 1..) = driver::cards()? else { return Ok(None) };
+        ensure!(ordinal < count, "there is no cuda:{ordinal}: the last GPU is cuda:{}", count - 1);
 
         let context = CudaContext::new(ordinal).with_context(|| format!("cannot open cuda:{ordinal}"))?;
         // SAFETY: each executor uses its buffers on its own one stream, and orders the branches of its graphs itself.
@@ -80,6 +71,8 @@ impl Gpu {
             card.capability >= OLDEST_CAPABILITY,
             "{name} has compute capability {major}.{minor}, and the kernels need 7.5 or later"
         );
+        let driver = driver::version()?;
+        driver::check(driver, card.capability)?;
         let load = |&(module, code): &(&'static str, &[u8])| {
             let loaded = context.load_module(Ptx::from_binary(code.to_vec()));
             Ok((
@@ -119,31 +112,6 @@ impl Gpu {
     }
 }
 
-/// Returns the driver's version.
-fn check_build_and_driver() -> Result<i32> {
-    if MODULES.is_empty() {
-        bail!("this program was built without nvcc and has no GPU kernels: build it again with `make`");
-    }
-    let mut version = 0;
-    // SAFETY: the driver writes one int through the pointer.
-    unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
-    check_driver(version, CUDA_MAJOR).map(|()| version)
-}
-
-fn check_driver(version: i32, built_with: i32) -> Result<()> {
-    let (major, minor) = (version / 1000, version % 1000 / 10);
-    let mend = if major >= 12 {
-        "update it to 580 or later, or build again with NVCC set to an nvcc of CUDA 12"
-    } else {
-        "update it to 580 or later"
-    };
-    ensure!(
-        major >= built_with,
-        "the driver supports CUDA {major}.{minor}, and the kernels need CUDA {built_with}: {mend}"
-    );
-    Ok(())
-}
-
 impl fmt::Display for Gpu {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "cuda:{} ({})", self.context.ordinal(), self.name)
@@ -152,18 +120,6 @@ impl fmt::Display for Gpu {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
-
-    #[test]
-    fn an_old_driver_is_refused_with_the_mend() {
-        let message = check_driver(12_040, 13).unwrap_err().to_string();
-        assert!(
-            message.contains("CUDA 12.4") && message.contains("580") && message.contains("NVCC"),
-            "{message}"
-        );
-        assert!(check_driver(12_000, 12).is_ok() && check_driver(13_000, 12).is_ok());
-    }
-
     #[test]
     #[cfg_attr(not(has_kernels), ignore = "built without nvcc")]
     fn no_kernel_spills_uses_local_memory_or_serializes_wgmma() {

@@ -4,6 +4,7 @@ mod code;
 mod conv;
 #[cfg(test)]
 mod coverage;
+pub mod driver;
 mod executor;
 mod gpu;
 mod graph;

@@ -17,9 +17,16 @@ type Reading = (Instant, u64);
 pub struct Meter(Option<(Nvml, String)>);
 
 impl Meter {
-    /// NVML numbers cards in its own order and ignores `CUDA_VISIBLE_DEVICES`, so only the UUID is safe.
+    /// NVML numbers cards in its own order and ignores `CUDA_VISIBLE_DEVICES`, so only the UUID is safe. A MIG
+    /// slice has its whole card's UUID, and no counter of its own.
     pub fn open(device: &Device) -> Self {
-        Self(device.card_uuid().and_then(|uuid| Some((Nvml::init().ok()?, nvml_name(uuid)))))
+        let is_slice = device.card_name().is_some_and(|name| name.contains(" MIG "));
+        Self(
+            device
+                .card_uuid()
+                .filter(|_| !is_slice)
+                .and_then(|uuid| Some((Nvml::init().ok()?, nvml_name(uuid)))),
+        )
     }
 
     pub fn watts_during<T>(&self, work: impl FnOnce() -> T) -> (T, Option<f64>) {
