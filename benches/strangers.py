@@ -40,9 +40,14 @@ def orl(binary: Path, source: Path, scratch: Path, flags: list[str], draw: int) 
             (scratch / role / f"s{person}").mkdir(parents=True, exist_ok=True)
             shutil.copy(source / f"s{person}" / f"{image}.pgm", scratch / role / f"s{person}")
     model = facekiln(binary, "train", scratch / "trained", "--out", scratch / "run", *flags)["model_file"]
+    search(binary, model, scratch)
+
+
+def search(binary: Path, model: str, scratch: Path) -> None:
+    """Takes the people in others/, enrolled/, known/ and strangers/."""
     facekiln(binary, "enroll", model, scratch / "enrolled", "--gallery", scratch / "gallery")
     for far in (0.01, 0.001):
-        threshold = facekiln(binary, "calibrate", model, scratch / "others", "--far", far)["threshold"]
+        facekiln(binary, "calibrate", model, scratch / "others", "--far", far)
         known_faces, strangers = (
             facekiln(binary, "identify", model, scratch / role, "--gallery", scratch / "gallery")
             for role in ("known", "strangers")
@@ -53,7 +58,7 @@ def orl(binary: Path, source: Path, scratch: Path, flags: list[str], draw: int) 
         )
         row = {
             "far": far,
-            "threshold": threshold,
+            "threshold": strangers[0]["threshold"],
             **{key: verdicts[key] for key in ("right", "wrong", "unknown")},
         }
         accepted = sum(face["name"] is not None for face in strangers)
@@ -101,6 +106,18 @@ def lfw(binary: Path, source: Path, scratch: Path, flags: list[str]) -> None:
         )
         row = {"aligned": aligned, "pixels": pixel_accuracy(photos, pairs)}
         print(json.dumps(row | {key: it for key, it in scored.items() if isinstance(it, float)}), flush=True)
+    deal_thirds(scratch / "crops", scratch)
+    search(binary, run["model_file"], scratch)
+
+
+def deal_thirds(source: Path, scratch: Path) -> None:
+    """A third of the people each to calibrate on, to enrol with one image, and to keep as strangers."""
+    for number, person in enumerate(sorted(source.iterdir())):
+        own_role = ("others", "known", "strangers")[number % 3]
+        for place, image in enumerate(sorted(person.iterdir())):
+            role = "enrolled" if own_role == "known" and place == 0 else own_role
+            (scratch / role / person.name).mkdir(parents=True, exist_ok=True)
+            shutil.copy(image, scratch / role / person.name)
 
 
 def main() -> None:

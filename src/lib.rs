@@ -9,7 +9,8 @@
 //! | Open, import or export a model | [`files::SavedModel`], [`files::import`], [`files::export_onnx`] |
 //! | Embed, compare and name faces | [`eval::Embedder`], [`eval::cosine`], [`eval::Gallery`] |
 //!
-//! Calls that can fail return an [`anyhow::Result`], whose chain names the file and the cause.
+//! Calls that can fail return an [`anyhow::Result`], whose chain names the file and the cause. Whatever these pages
+//! hide is public only for the program and the tests, and may change in any release.
 //!
 //! # Training a network of your own
 //!
@@ -26,7 +27,6 @@ pub mod eval;
 pub mod files;
 pub mod models;
 mod names;
-// These two are public only for the program and the tests, and may change in any release.
 #[doc(hidden)]
 pub mod page;
 #[doc(hidden)]

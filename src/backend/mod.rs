@@ -8,6 +8,7 @@ mod device;
 mod inference;
 mod inspect;
 mod parameters;
+#[doc(hidden)]
 pub mod reference;
 mod session;
 mod snapshot;
@@ -20,16 +21,23 @@ use anyhow::Result;
 
 use crate::tape::{Buffer, Phase};
 pub use checkup::{Finding, Health, checkup};
+#[doc(hidden)]
 pub use choices::Choices;
 pub(crate) use cpu::{Magnitudes, PartialScore};
 pub use cuda::driver::BUILT_WITH;
 pub use cuda::{Choice, Kernels, Tuned, Tuner, Untimed, serve_tuner};
 pub use device::{Device, DeviceChoice};
+#[doc(hidden)]
 pub use inference::{Inferred, Scored};
+#[doc(hidden)]
 pub use parameters::scale_to_unit_length;
 pub(crate) use parameters::unit_classifier;
-pub use session::{NonFinite, Session};
+pub use session::NonFinite;
+#[doc(hidden)]
+pub use session::Session;
+#[doc(hidden)]
 pub use snapshot::{LiveTensors, Snapshot};
+#[doc(hidden)]
 pub use tensors::{HostTensor, Listing, Named, NamedTensors, Tensors};
 
 /// A plan's memory and code on one device. Calls take effect in order.

@@ -1,11 +1,11 @@
 //! Five-point alignment: turning, scaling and cutting a photo so that the face lies as a template has it.
 
-use std::fmt;
-
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use image::{DynamicImage, GenericImageView, ImageBuffer, Pixel};
 use serde::{Deserialize, Serialize};
+
+use crate::tape::Shape;
 
 /// x and y of the eyes, the nose and the corners of the mouth, each pair from the picture's left to its right.
 /// Whole numbers are the centres of pixels.
@@ -27,13 +27,14 @@ pub enum Template {
     Lightcnn,
 }
 
-impl fmt::Display for Template {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.to_possible_value().ok_or(fmt::Error)?.get_name())
-    }
-}
+crate::names::display_as_parsed!(Template);
 
 impl Template {
+    /// Whether an image of this width and height may be its crop, as it was cut or as a network takes it.
+    pub(crate) fn may_have_cut(self, size: (u32, u32), input: Shape) -> bool {
+        [self.size(), (input.width as u32, input.height as u32)].contains(&size)
+    }
+
     /// The width and height of its crops.
     pub fn size(self) -> (u32, u32) {
         match self {

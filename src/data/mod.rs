@@ -32,6 +32,7 @@ pub use framing::{Framing, Preprocessing};
 pub use generated::generated_faces;
 pub use images::Images;
 pub use inspection::{Copies, Inspection, Person, Size};
+#[doc(hidden)]
 pub use loader::{Chunk, Chunks, Loader};
 pub use manifest::{Listed, Manifest};
 pub use packing::{PackSummary, Packing};

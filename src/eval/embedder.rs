@@ -179,9 +179,9 @@ impl Embedder {
 
     /// Whether the image's size says that it is no crop of the template.
     fn misfits(&self, images: &Images, origin: &Origin, template: Template) -> bool {
-        let input = (self.framing.input.width as u32, self.framing.input.height as u32);
-        !images.are_aligned()
-            && ![Some(template.size()), Some(input), self.crop_size].contains(&Some(origin.size))
+        let fits =
+            template.may_have_cut(origin.size, self.framing.input) || self.crop_size == Some(origin.size);
+        !(fits || images.are_aligned())
     }
 
     fn check_alignment(&self, images: &Images, origin: &Origin) -> Result<()> {

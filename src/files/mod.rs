@@ -6,6 +6,7 @@ mod import;
 mod model;
 mod onnx;
 pub(crate) mod tensor_file;
+#[doc(hidden)]
 pub mod whole_file;
 
 pub use crops::save_crops;
@@ -15,4 +16,5 @@ pub use import::{ImportOptions, Imported, import};
 pub(crate) use model::{BATCH_COUNTER, save_model};
 pub use model::{LinearClassifier, SavedModel};
 pub use onnx::{ONNX_OPSET, Outputs, export_onnx};
+#[doc(hidden)]
 pub use tensor_file::FileTensors;

@@ -3,8 +3,6 @@
 mod lightcnn;
 mod resnet;
 
-use std::fmt;
-
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
@@ -53,11 +51,7 @@ impl Model {
     }
 }
 
-impl fmt::Display for Model {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.to_possible_value().ok_or(fmt::Error)?.get_name())
-    }
-}
+crate::names::display_as_parsed!(Model);
 
 /// A model with the settings that decide its parameters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -9,6 +9,7 @@ mod feed;
 mod forward;
 mod fusion;
 mod head;
+#[doc(hidden)]
 pub mod instruction;
 mod job;
 mod layout;
@@ -20,15 +21,20 @@ mod plan;
 mod recompute;
 mod record;
 
+#[doc(hidden)]
 pub use feed::{FEED_SLOTS, LossTerms, Mined, Noise, Sample, StepRates, StepState};
+#[doc(hidden)]
 pub use forward::Selection;
 pub use head::{CosineMargin, MarginKind, Score};
 pub use job::{ImageSet, Job, Objective, Optimizer, OptimizerKind, Precision, RateMemory};
+#[doc(hidden)]
 pub use layout::{CHANNEL_MULTIPLE, ParameterLayout, Piece};
 pub use loss::Loss;
+#[doc(hidden)]
 pub use memory::{Allocation, Buffer, Element, Place, Placement};
 pub(crate) use memory::{MemoryMap, Storages};
 pub use op::{NORM_EPSILON, NORM_MOMENTUM, Node, NormParameters, Normalisation, Op, Shape, Value, Window};
 pub use parameter::{Parameter, ParameterId, Role, Start, Weights};
+#[doc(hidden)]
 pub use plan::{MAX_BATCH, Phase, Plan, Target, WeightSet};
 pub use record::{Layer, Network, Tape};

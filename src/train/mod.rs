@@ -25,6 +25,7 @@ pub(crate) use config::read_config_text;
 pub use divergence::Diverged;
 pub use events::{Epoch, Event, Misnamed, Review, Step, Verified};
 pub use flags::{Flags, LossKind, StepFlags};
+#[doc(hidden)]
 pub use metrics::Metrics;
 pub(crate) use metrics::{Line, json_lines, open_after};
 pub use model_file::ModelFile;
@@ -34,5 +35,6 @@ pub use recipe::{Length, Recipe, Schedule};
 pub use run_folder::RunFolder;
 pub use saving::{Occasion, Saving, Stopped};
 pub use settings::{Idle, Settings};
+#[doc(hidden)]
 pub use sheet::ContactSheet;
 pub use trainer::{Outcome, Trainer, TrainingState};

@@ -67,9 +67,8 @@ impl Pretrained {
     /// Why `data` may not lie in its images as the faces that it was trained on did.
     pub fn doubt(&self, data: &Dataset) -> Option<String> {
         let template = self.template.filter(|_| data.framing.alignment.is_none())?;
-        let fitting = [template.size(), (data.framing.input.width as u32, data.framing.input.height as u32)];
         let Origin { name, size: (width, height), .. } =
-            data.sized().find(|it| !fitting.contains(&it.size))?;
+            data.sized().find(|it| !template.may_have_cut(it.size, data.framing.input))?;
         Some(format!(
             "{:?} was trained on faces aligned to {template}, and {name:?} is {width}×{height}: unaligned photos need \
              --landmarks",
