@@ -1,14 +1,11 @@
 //! Bringing a decoded image to the size and channels that a network takes.
 
-use anyhow::Result;
 use clap::ValueEnum;
-use fast_image_resize::images::{TypedImage, TypedImageRef};
-use fast_image_resize::pixels::{U8, U8x3};
-use fast_image_resize::{FilterType, PixelTrait, ResizeAlg, ResizeOptions, Resizer};
 use image::DynamicImage;
 use serde::{Deserialize, Serialize};
 
 use super::Template;
+use super::resize::{Filter, Stretch, resize};
 use crate::dispatch::vectorised;
 use crate::tape::Shape;
 
@@ -63,39 +60,25 @@ impl Framing {
     }
 
     /// Fills `stored`, which has the stored size, from an image of any size and colour type.
-    pub(super) fn fit(&self, image: DynamicImage, stored: &mut [u8]) -> Result<()> {
-        let (height, width) = (image.height(), image.width());
-        match self.stored.channels {
-            1 => self.fit_pixels::<U8>(&grey(image), height, width, stored),
-            _ => self.fit_pixels::<U8x3>(&image.into_rgb8(), height, width, stored),
+    pub(super) fn fit(&self, image: DynamicImage, stored: &mut [u8]) {
+        let (height, width, channels) =
+            (image.height() as usize, image.width() as usize, self.stored.channels);
+        let pixels = if channels == 1 { grey(image) } else { image.into_rgb8().into_raw() };
+        if (height, width) == (self.input.height, self.input.width) {
+            return self.repeat_edges(&pixels, stored);
         }
-    }
-
-    /// Typed, since the resizer's untyped entry would compile its filters for every kind of pixel.
-    fn fit_pixels<P: PixelTrait>(
-        &self,
-        pixels: &[u8],
-        height: u32,
-        width: u32,
-        stored: &mut [u8],
-    ) -> Result<()> {
-        if (height as usize, width as usize) == (self.input.height, self.input.width) {
-            self.repeat_edges(pixels, stored);
-            return Ok(());
-        }
-        let source = TypedImageRef::<P>::from_buffer(width, height, pixels)?;
-        let mut target =
-            TypedImage::from_buffer(self.stored.width as u32, self.stored.height as u32, stored)?;
-        let filter = match self.preprocessing {
-            Preprocessing::Timm => FilterType::CatmullRom,
-            _ => FilterType::Bilinear,
-        };
-        let mut options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter));
-        if let Some(share) = self.preprocessing.crop_share() {
-            let [[left, across], [top, down]] = self.centre(share, [width, height].map(f64::from));
-            options = options.crop(left, top, across, down);
-        }
-        Ok(Resizer::new().resize_typed(&source, &mut target, &options)?)
+        let sides = [width, height].map(|side| side as f64);
+        let kept = self
+            .preprocessing
+            .crop_share()
+            .map_or(sides.map(|side| [0.0, side]), |it| self.centre(it, sides));
+        let filter =
+            if self.preprocessing == Preprocessing::Timm { Filter::Bicubic } else { Filter::Bilinear };
+        let stretch =
+            |source, [start, length]: [f64; 2], target| Stretch { source, start, length, target, filter };
+        let (across, down) =
+            (stretch(width, kept[0], self.stored.width), stretch(height, kept[1], self.stored.height));
+        resize(&pixels, channels, down, across, stored);
     }
 
     /// The start and length on each axis of what torchvision keeps, which resizes to whole pixels and then crops.
@@ -112,14 +95,16 @@ impl Framing {
 
     /// Centres an image of the input's size, so that the network sees it unscaled.
     fn repeat_edges(&self, input: &[u8], stored: &mut [u8]) {
-        let nearest = |position: usize, inner: usize, outer: usize| {
-            position.saturating_sub(outer.saturating_sub(inner) / 2).min(inner - 1)
-        };
-        let channels = self.stored.channels;
-        for (index, pixel) in stored.chunks_exact_mut(channels).enumerate() {
-            let y = nearest(index / self.stored.width, self.input.height, self.stored.height);
-            let x = nearest(index % self.stored.width, self.input.width, self.stored.width);
-            pixel.copy_from_slice(&input[(y * self.input.width + x) * channels..][..channels]);
+        let Shape { height, width, channels } = self.input;
+        let [top, left] = [self.stored.height - height, self.stored.width - width].map(|margin| margin / 2);
+        for (y, row) in stored.chunks_exact_mut(self.stored.width * channels).enumerate() {
+            let own = &input[y.saturating_sub(top).min(height - 1) * width * channels..][..width * channels];
+            let (before, rest) = row.split_at_mut(left * channels);
+            let (middle, after) = rest.split_at_mut(own.len());
+            middle.copy_from_slice(own);
+            for (margin, edge) in [(before, &own[..channels]), (after, &own[own.len() - channels..])] {
+                margin.iter_mut().zip(edge.iter().cycle()).for_each(|(level, &edge)| *level = edge);
+            }
         }
     }
 }
@@ -156,7 +141,7 @@ mod tests {
 
     fn fitted(framing: Framing, image: impl Into<DynamicImage>) -> Vec<u8> {
         let mut stored = vec![0; framing.stored.elements()];
-        framing.fit(image.into(), &mut stored).unwrap();
+        framing.fit(image.into(), &mut stored);
         stored
     }
 

@@ -103,6 +103,7 @@ impl<'a> Loaded<'a> {
             return Ok(self.origin);
         }
         let (image, origin) = self.picture(framing.alignment)?;
-        framing.fit(image, stored).map(|()| origin)
+        framing.fit(image, stored);
+        Ok(origin)
     }
 }

@@ -12,6 +12,7 @@ mod manifest;
 mod packing;
 pub(crate) mod provenance;
 mod read;
+mod resize;
 mod sampling;
 mod source;
 mod split;

@@ -185,10 +185,7 @@ pub fn read(file: Mapped) -> Result<Listing> {
         let shape = Shape::new(row.size[1] as usize, row.size[0] as usize, row.channels.into());
         let is_sound = row.range().is_some_and(|range| !range.is_empty() && range.end <= rows_at)
             && matches!(row.channels, 1 | 3)
-            && fit.is_none_or(|fit| {
-                fit.stored == shape
-                    && (1..=shape.pixels()).contains(&fit.input.height.saturating_mul(fit.input.width))
-            });
+            && fit.is_none_or(|fit| fit.stored == shape && is_within(fit.input, shape));
         let (name, person) =
             name.zip(people.get(row.person as usize)).filter(|_| is_sound).context(DAMAGED)?;
         listing.entries.push(Entry {
@@ -207,6 +204,12 @@ pub fn read(file: Mapped) -> Result<Listing> {
     }
     file.expect_random_reads();
     Ok(listing)
+}
+
+fn is_within(input: Shape, stored: Shape) -> bool {
+    (1..=stored.height).contains(&input.height)
+        && (1..=stored.width).contains(&input.width)
+        && input.channels == stored.channels
 }
 
 /// Where the index starts, and its rows, names and description. `None` unless they are as they were written.
