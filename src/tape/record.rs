@@ -277,6 +277,11 @@ impl Network {
             self.nodes.pop();
         }
         bias.into_iter().for_each(|bias| self.parameters[bias.0].start = Start::Constant(0.0));
+        // Short rows turn so fast that all of them flee to the far side of the embeddings, where ArcFace's margin
+        // costs least, and nothing is learnt there.
+        if let Start::Normal { deviation } = &mut self.parameters[weight.0].start {
+            *deviation = (self.nodes[input.0].shape.channels as f64).sqrt().recip();
+        }
         let rescaled = Value(self.nodes.len());
         self.nodes.push(Node { op: Op::Rescale { input, length: scale }, shape: self.shape(input) });
         self.nodes

@@ -204,7 +204,7 @@ impl Settings {
         let mut recipe = Recipe {
             loss: loss(&mut flags, &mut sieve),
             optimizer,
-            rate: *flags.lr.get_or_insert(default_rate(model, optimizer.kind)),
+            rate: *flags.lr.get_or_insert(default_rate(model, optimizer.kind, flags.step.loss)),
             schedule: *flags.schedule.get_or_insert(usual.schedule),
             length: length(model, &mut flags),
             batch: *flags.batch_size.get_or_insert(usual.batch as u32) as usize,
@@ -291,13 +291,14 @@ fn optimizer(model: Model, flags: &mut Flags, sieve: &mut Sieve) -> Optimizer {
 }
 
 /// The LightCNN family has no batch norm, and needs lower rates than ResNet.
-fn default_rate(model: Model, optimizer: OptimizerKind) -> f64 {
+fn default_rate(model: Model, optimizer: OptimizerKind, loss: Option<LossKind>) -> f64 {
     let [resnet, lightcnn] = match optimizer {
         OptimizerKind::ImprovedAdam => [2e-4, 2e-5],
         OptimizerKind::Adam => [Recipe::default().rate, 2e-4],
         OptimizerKind::Sgd => [1e-2, 1e-3],
     };
-    if model.is_resnet() { resnet } else { lightcnn }
+    let is_halved = model.is_plain_lightcnn() && loss.is_some_and(LossKind::is_by_cosine);
+    if model.is_resnet() { resnet } else { lightcnn * if is_halved { 0.5 } else { 1.0 } }
 }
 
 #[cfg(test)]

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use facekiln::backend::{Device, DeviceChoice, LiveTensors, Session};
 use facekiln::data::{Framing, generated_faces};
+use facekiln::models::{Architecture, Model};
 use facekiln::random::{Purpose, Random};
-use facekiln::tape::{Job, Layer, Loss, Placement, Precision, Sample, Shape, Tape};
+use facekiln::tape::{ImageSet, Job, Layer, Loss, Placement, Plan, Precision, Sample, Shape, Tape, Target};
 use facekiln::train::{
     Checkpoint, Length, ModelFile, Recipe, RunFolder, RunIdentity, Saving, Trainer, TrainingState,
 };
@@ -137,4 +138,63 @@ fn a_gpu_follows_the_cpu_at_79_077_classes() {
 fn a_gpu_follows_the_cpu_at_batch_512_and_a_million_classes() {
     assert_follows_the_cpu(Loss::ARCFACE, [512, 256, 79_077]);
     assert_follows_the_cpu(Loss::SOFTMAX, [512, 64, 1_000_000]);
+}
+
+/// What `docs/scaling.md` counts for each class. `--nocapture` prints the rest.
+#[test]
+fn a_class_costs_a_gpu_its_rows_of_the_state_and_at_most_two_logits_a_sample() {
+    for (model, width) in [(Model::Lmrn, 256), (Model::Resnet18New, 512)] {
+        for (loss, own) in [(Loss::SOFTMAX, 0), (Loss::JOINT, 4 * width + 1), (Loss::ARCFACE, 2 * width)] {
+            let architecture = Architecture::new(model);
+            let bytes = |classes: usize| -> usize {
+                let mut network = architecture.network(classes, 0.0).unwrap();
+                if let Some(margin) = loss.cosine_margin {
+                    network = network.by_cosine(margin.scale).unwrap();
+                }
+                let images = Some(ImageSet::new(0, architecture.stored()));
+                let job =
+                    Job { precision: Precision::Bf16, placement: Placement::Arena, images, ..job(512, loss) };
+                Plan::new(&network, &job, Target::Gpu).unwrap().allocations().iter().map(|it| it.bytes).sum()
+            };
+            let (few, many) = (bytes(16), bytes(1_000_016));
+            println!("{model}, {own}: {few} bytes, and {many} with a million classes");
+            let state = 18 * width + own;
+            assert!(
+                (state..=state + 18 + 4 * 512).contains(&((many - few) / 1_000_000)),
+                "{model}: {loss:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn temp_sizes() {
+    for model in Model::ALL {
+        for input in [None, Some(Shape::new(112, 112, 3))] {
+            let mut architecture = Architecture::new(model);
+            architecture.input = input.unwrap_or(architecture.input);
+            let network = architecture.network(16, 0.0).unwrap();
+            let plan = |b| {
+                Plan::new(
+                    &network,
+                    &Job {
+                        precision: Precision::Bf16,
+                        placement: Placement::Arena,
+                        images: Some(ImageSet::new(0, architecture.stored())),
+                        ..job(b, Loss::JOINT)
+                    },
+                    Target::Gpu,
+                )
+                .unwrap()
+            };
+            let bytes = |b| plan(b).allocations().iter().map(|it| it.bytes).sum::<usize>();
+            println!(
+                "TEMP {model} {} P={} per image {} rest {}",
+                architecture.input,
+                plan(1).gradients.len,
+                (bytes(512) - bytes(256)) / 256,
+                2 * bytes(256) - bytes(512)
+            );
+        }
+    }
 }

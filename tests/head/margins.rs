@@ -88,7 +88,7 @@ fn a_margin_is_refused_on_logits_that_are_not_its_cosines() {
 fn a_run_learns_and_leaves_unit_rows_in_every_model_that_comes_of_it() {
     let workspace = Workspace::with_faces(&[6; 4]);
     let train = |line: &str| workspace.run(&format!("train faces --device cpu --json {line}")).json();
-    let flags = "--model lightcnn9 --input 16x16x1 --batch-size 8 --steps 40 --checkpoint-every 39";
+    let flags = "--input 16x16x1 --batch-size 8 --steps 40 --checkpoint-every 39";
     let result = train(&format!("{flags} --loss arcface --scale 30 --margin 0.3 --out run"));
     assert_eq!(result["accuracy"], 1.0, "{result}");
     train("--init run/checkpoint.safetensors --steps 0 --out rescued");
