@@ -166,35 +166,3 @@ fn a_class_costs_a_gpu_its_rows_of_the_state_and_at_most_two_logits_a_sample() {
         }
     }
 }
-
-#[test]
-fn temp_sizes() {
-    for model in Model::ALL {
-        for input in [None, Some(Shape::new(112, 112, 3))] {
-            let mut architecture = Architecture::new(model);
-            architecture.input = input.unwrap_or(architecture.input);
-            let network = architecture.network(16, 0.0).unwrap();
-            let plan = |b| {
-                Plan::new(
-                    &network,
-                    &Job {
-                        precision: Precision::Bf16,
-                        placement: Placement::Arena,
-                        images: Some(ImageSet::new(0, architecture.stored())),
-                        ..job(b, Loss::JOINT)
-                    },
-                    Target::Gpu,
-                )
-                .unwrap()
-            };
-            let bytes = |b| plan(b).allocations().iter().map(|it| it.bytes).sum::<usize>();
-            println!(
-                "TEMP {model} {} P={} per image {} rest {}",
-                architecture.input,
-                plan(1).gradients.len,
-                (bytes(512) - bytes(256)) / 256,
-                2 * bytes(256) - bytes(512)
-            );
-        }
-    }
-}
