@@ -25,11 +25,13 @@ test: nvcc simulator
 	cargo test --release --locked --workspace
 
 # The names of the real driver, in a folder that cargo never puts on the library path.
+# NCCL is a link, so that it is loaded once with the driver and sees its memory.
 simulator:
 	cargo build --release --locked --package facekiln-simulator
 	@mkdir -p target/simulator
 	install $(RELEASE)/libfacekiln_simulator.so target/simulator/libcuda.so
 	install $(RELEASE)/libfacekiln_simulator.so target/simulator/libcuda.so.1
+	ln -sf libcuda.so target/simulator/libnccl.so.2
 
 lint: nvcc $(VENV)/installed
 	cargo fmt --all --check

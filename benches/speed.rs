@@ -12,7 +12,7 @@ use facekiln::models::{Architecture, Model};
 use facekiln::random::{Purpose, Random};
 use facekiln::tape::{
     FEED_SLOTS, ImageSet, Job, Layer, Loss, Objective, Optimizer, OptimizerKind, Phase, Placement, Sample,
-    Shape, Tape, Window,
+    Shape, Share, Tape, Window,
 };
 
 const BATCH: usize = 20;
@@ -41,6 +41,7 @@ fn job(device: &Device, objective: Objective, images: Option<ImageSet>) -> Job {
         images,
         seed: 0,
         placement: Placement::Arena,
+        share: Share::WHOLE,
     }
 }
 

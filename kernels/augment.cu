@@ -1,7 +1,7 @@
 // From stored bytes to the network's input.
-#include "feed.cuh"
 #include "random.cuh"
 #include "shape.cuh"
+#include "share.cuh"
 
 template <class T>
 struct GatherArguments {
@@ -11,6 +11,7 @@ struct GatherArguments {
     int batch;
     Shape stored, input;
     RandomStream random;
+    Share share;
     float sigma, fraction;
     float mean[3], deviation[3];
 };
@@ -34,7 +35,8 @@ DEVICE void gather(const GatherArguments<T>& a) {
     // Salt and pepper is noise so strong that the clamp makes the pixel white or black.
     float noise[3] = {};
     if (sample.noise != CLEAN) {
-        const uint4 words = a.random.draw(index, 0, a.feed.state->step);
+        const uint32_t earlier = a.share.batch(a.feed.state) * a.batch * a.input.height * a.input.width;
+        const uint4 words = a.random.draw(earlier + index, 0, a.feed.state->step);
         if (sample.noise == GAUSSIAN) {
             const float2 first = normal_pair(words.x, words.y), second = normal_pair(words.z, words.w);
             noise[0] = a.sigma * first.x, noise[1] = a.sigma * first.y, noise[2] = a.sigma * second.x;

@@ -2,6 +2,36 @@
 #include "feed.cuh"
 #include "reduce.cuh"
 
+struct ClipArguments {
+    StepState* state;
+    Partials partials;
+    const float* gradients;
+    float* factor;
+    int elements;
+    float scale, limit, epsilon;
+};
+
+// Finds what the update has to multiply the gradients by: `scale`, or less where that leaves them too long.
+DEVICE void find_factor(const ClipArguments& a) {
+    float squares = 0.0f;
+    for (unsigned offset = 4 * grid_thread_index(); offset < a.elements; offset += 4 * gridDim.x * BLOCK) {
+        const Floats<4> run = load<4>(a.gradients + offset);
+        UNROLL
+        for (int i = 0; i < 4; ++i) squares += run[i] * run[i];
+    }
+    squares = block_reduce(squares);
+    if (threadIdx.x == 0) a.partials.sums[blockIdx.x] = squares;
+    if (!arrives_last(a.partials.arrivals, gridDim.x)) return;
+    squares = 0.0f;
+    for (int block = threadIdx.x; block < gridDim.x; block += BLOCK)
+        squares += __ldcg(a.partials.sums + block);
+    squares = block_reduce(squares);
+    if (threadIdx.x != 0) return;
+    a.state->require_finite<1>({squares});
+    *a.factor = a.scale * fminf(a.limit / (a.scale * sqrtf(squares) + a.epsilon), 1.0f);
+}
+KERNEL(clip, BLOCK, 4, ClipArguments, find_factor)
+
 // Which state is present says which optimizer it is: see `Update` in `src/tape/instruction.rs`.
 struct UpdateArguments {
     Feed feed;
@@ -14,6 +44,9 @@ struct UpdateArguments {
     // One minus each decay rate, rounded after the subtraction.
     float first_share, second_share, memory_share;
     float delta, momentum, weight_decay;
+    // What the gradients are multiplied by: the factor from `clip`, or without one the scale.
+    const float* factor;
+    float scale;
 };
 
 DEVICE void store_weights(float* exact, bf16* rounded, unsigned offset, const Floats<4>& run) {
@@ -23,7 +56,7 @@ DEVICE void store_weights(float* exact, bf16* rounded, unsigned offset, const Fl
 #endif
 }
 
-DEVICE void update_run(const UpdateArguments& a, const StepRates& rates, unsigned offset) {
+DEVICE void update_run(const UpdateArguments& a, const StepRates& rates, float factor, unsigned offset) {
     const auto read = [&](const float* state) { return state ? load<4>(state + offset) : Floats<4>{}; };
     const Floats<4> gradients = load<4>(a.gradients + offset);
     Floats<4> weights = load<4>(a.weights + offset), first = load<4>(a.first + offset);
@@ -32,7 +65,7 @@ DEVICE void update_run(const UpdateArguments& a, const StepRates& rates, unsigne
     const float decay = offset < a.decayed ? a.weight_decay : 0.0f;
     UNROLL
     for (int i = 0; i < 4; ++i) {
-        const float gradient = gradients[i] + decay * weights[i];
+        const float gradient = fmaf(decay, weights[i], gradients[i] * factor);
         if (!a.second) {
             first[i] = a.momentum * first[i] + gradient;
             weights[i] -= rates.rate * first[i];
@@ -68,9 +101,10 @@ DEVICE void update_all(const UpdateArguments& a) {
     StepState* state = a.feed.state;
     if (!state->failed) {
         const StepRates rates = a.feed.rates[state->slot];
+        const float factor = a.factor ? *a.factor : a.scale;
         for (unsigned offset = 4 * grid_thread_index(); offset < a.elements;
              offset += 4 * gridDim.x * BLOCK) {
-            update_run(a, rates, offset);
+            update_run(a, rates, factor, offset);
         }
     }
     if (arrives_last(a.arrivals, gridDim.x) && threadIdx.x == 0) ++state->step, ++state->slot;

@@ -1,6 +1,6 @@
 // Element-by-element operations that no neighbour could absorb. One thread takes 8 elements.
-#include "feed.cuh"
 #include "random.cuh"
+#include "share.cuh"
 
 template <class T>
 struct BinaryArguments {
@@ -34,6 +34,7 @@ struct DropoutArguments {
     T* output;
     int elements, channels;
     RandomStream random;
+    Share share;
     float rate, scale;
 };
 
@@ -42,9 +43,10 @@ DEVICE void dropout(const DropoutArguments<T>& a) {
     const unsigned offset = 8 * grid_thread_index();
     if (offset >= a.elements) return;
     Floats<8> run = load<8>(a.input + offset);
+    const uint32_t pixel = a.share.batch(a.state) * (a.elements / a.channels) + offset / a.channels;
     UNROLL
     for (int half = 0; half < 2; ++half) {
-        const uint4 drawn = a.random.draw(offset / a.channels, offset % a.channels / 4 + half, a.state->step);
+        const uint4 drawn = a.random.draw(pixel, offset % a.channels / 4 + half, a.state->step);
         const uint32_t words[4] = {drawn.x, drawn.y, drawn.z, drawn.w};
         UNROLL
         for (int i = 0; i < 4; ++i) run[4 * half + i] *= unit_interval(words[i]) >= a.rate ? a.scale : 0.0f;

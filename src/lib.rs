@@ -31,6 +31,7 @@ mod names;
 pub mod page;
 #[doc(hidden)]
 pub mod random;
+pub mod ranks;
 pub mod report;
 pub mod reproduce;
 pub mod tape;

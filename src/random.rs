@@ -53,7 +53,7 @@ pub fn normal_pair(radius_word: u32, angle_word: u32) -> [f64; 2] {
     [radius * cosine, radius * sine]
 }
 
-/// The words behind the noise on one input pixel, counted row by row through the whole batch.
+/// The words behind the noise on one input pixel, counted row by row through all batches of the step.
 ///
 /// Gaussian noise on channel `c` is element `c % 2` of the [`normal_pair`] of words `c / 2 * 2` and the
 /// next. Salt and pepper takes the [`unit_interval`] of word 0: below half the fraction the pixel turns
@@ -63,7 +63,7 @@ pub fn noise_words(seed: u64, step: u32, pixel: usize) -> [u32; 4] {
     philox(seed, [pixel as u32, 0, step, Purpose::Noise.stream(0)])
 }
 
-/// Whether the `site`th dropout of a network keeps one element. `pixel` counts through the whole batch.
+/// Whether the `site`th dropout of a network keeps one element. `pixel` counts through the whole step.
 #[inline]
 pub fn dropout_keeps(seed: u64, step: u32, site: u32, pixel: usize, channel: usize, rate: f64) -> bool {
     let words = philox(seed, [pixel as u32, channel as u32 / 4, step, Purpose::Dropout.stream(site)]);

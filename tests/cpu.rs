@@ -11,7 +11,7 @@ use facekiln::tape::instruction::Activation::{self, Identity, Mfm, MfmPool};
 use facekiln::tape::instruction::Instruction;
 use facekiln::tape::{
     ImageSet, Job, Layer, Loss, Objective, Optimizer, OptimizerKind, Phase, Placement, Precision, Sample,
-    Shape, Tape, Window,
+    Shape, Share, Tape, Window,
 };
 use rayon::ThreadPoolBuilder;
 
@@ -28,6 +28,7 @@ fn job(batch: usize, objective: Objective, images: Option<ImageSet>) -> Job {
         images,
         seed: 1,
         placement: Placement::Arena,
+        share: Share::WHOLE,
     }
 }
 

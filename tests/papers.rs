@@ -3,7 +3,8 @@
 use facekiln::backend::reference::{Reference, Tensor, Terms, flat, widen};
 use facekiln::backend::{Device, Session};
 use facekiln::tape::{
-    Job, Layer, Loss, Network, Objective, Optimizer, OptimizerKind, Placement, Precision, Sample, Shape, Tape,
+    Job, Layer, Loss, Network, Objective, Optimizer, OptimizerKind, Placement, Precision, Sample, Shape,
+    Share, Tape,
 };
 
 fn job(batch: usize, objective: Objective) -> Job {
@@ -15,6 +16,7 @@ fn job(batch: usize, objective: Objective) -> Job {
         images: None,
         seed: 0,
         placement: Placement::Separate,
+        share: Share::WHOLE,
     }
 }
 

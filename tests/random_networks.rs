@@ -5,7 +5,7 @@ use facekiln::backend::{Device, Session};
 use facekiln::random::{Purpose, Random};
 use facekiln::tape::{
     ImageSet, Job, Layer, Loss, Network, Objective, Op, Optimizer, OptimizerKind, Phase, Placement,
-    Precision, Role, Sample, Shape, Tape, Value, Weights, Window,
+    Precision, Role, Sample, Shape, Share, Tape, Value, Weights, Window,
 };
 use rayon::ThreadPoolBuilder;
 
@@ -175,6 +175,7 @@ impl Case {
             images: has_image.then(|| ImageSet::new(batch, shape)),
             seed,
             placement: Placement::Separate,
+            share: Share::WHOLE,
         };
         let mut devices: Vec<_> = Device::CPU.variants(job.precision).into_iter().map(|it| it.1).collect();
         devices.push(Device::CPU);

@@ -5,7 +5,7 @@ use facekiln::backend::reference::{Overruled, Reference, Tensor, flat};
 use facekiln::random::{Purpose, Random};
 use facekiln::tape::{
     ImageSet, Job, Layer, Loss, Mined, Network, Objective, Op, Optimizer, OptimizerKind, Placement,
-    Precision, Role, Sample, Shape, Tape, Value, Window,
+    Precision, Role, Sample, Shape, Share, Tape, Value, Window,
 };
 
 const MAP: Shape = Shape::new(5, 6, 4);
@@ -14,7 +14,7 @@ const LABELS: [usize; 9] = [0, 0, 1, 1, 0, 2, 3, 3, 3];
 fn job(batch: usize, objective: Objective) -> Job {
     let optimizer = Optimizer::new(OptimizerKind::Sgd);
     let (precision, placement) = (Precision::F32, Placement::Separate);
-    Job { batch, precision, objective, optimizer, images: None, seed: 7, placement }
+    Job { batch, precision, objective, optimizer, images: None, seed: 7, placement, share: Share::WHOLE }
 }
 
 fn tensor(batch: usize, shape: Shape, element: impl FnMut() -> f64) -> Tensor {

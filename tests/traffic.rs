@@ -10,6 +10,7 @@ use facekiln::models::{Architecture, Model};
 use facekiln::tape::instruction::{ConvShape, Instruction};
 use facekiln::tape::{
     Buffer, ImageSet, Job, Loss, Objective, Optimizer, OptimizerKind, Phase, Placement, Plan, Precision,
+    Share,
 };
 use serde_json::Value;
 
@@ -35,6 +36,7 @@ fn needed(model: Model, batch: usize) -> Vec<Needed> {
         images: Some(ImageSet::new(batch, architecture.stored())),
         seed: 0,
         placement: Placement::Arena,
+        share: Share::WHOLE,
     };
     let plan = Plan::new(&architecture.network(2, 0.5).unwrap(), &job, facekiln::tape::Target::Gpu).unwrap();
     let of_pair = |pair: &[Instruction]| {

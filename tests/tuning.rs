@@ -12,7 +12,7 @@ use facekiln::backend::{Device, DeviceChoice, Kernels, Session, Tuner};
 use facekiln::random::{Purpose, Random};
 use facekiln::tape::{
     ImageSet, Job, Layer, Loss, Network, Objective, Optimizer, OptimizerKind, Placement, Precision, Sample,
-    Shape, Tape, Window,
+    Shape, Share, Tape, Window,
 };
 
 /// Batch norm over two values gives huge gradients, which a usual rate would not survive.
@@ -109,6 +109,7 @@ fn scenario() {
         images: Some(set),
         seed: 1,
         placement,
+        share: Share::WHOLE,
     };
     let mut random = Random::new(1, Purpose::Validation, 0);
     let pixels: Vec<u8> = (0..2 * set.stored.elements()).map(|_| random.word() as u8).collect();

@@ -68,7 +68,7 @@ def accuracies(part: Part, runs: list[Row]) -> Iterator[list[object]]:
 def summary(part: Part) -> str:
     counts = {
         name: Counter(row["status"] for row in latest(part, name))
-        for name in ("conformance", "validate", "sanitizer")
+        for name in ("conformance", "validate", "nccl", "sanitizer")
     }
     checks = ([name, count["ok"], count["failed"], count["skipped"]] for name, count in counts.items())
     runs = measured(part, "training")

@@ -8,7 +8,7 @@ use indicatif::HumanBytes;
 use serde::Serialize;
 
 use super::cuda::driver::{self, BUILT_WITH, GET_KERNELS};
-use super::{Device, DeviceChoice};
+use super::{Device, DeviceChoice, nccl_release};
 use crate::dispatch;
 use crate::tape::Precision;
 
@@ -117,12 +117,9 @@ fn card(ordinal: usize) -> Result<(Health, String)> {
 }
 
 fn nccl(cards: usize) -> (Health, String) {
-    // SAFETY: this opens NVIDIA's library, whose initialisers have no preconditions.
-    match unsafe { cudarc::nccl::sys::is_culib_present() } {
-        true => (Health::Ok, "found".into()),
-        false if cards < 2 => (Health::Ok, "not found, and only several GPUs need it".into()),
-        false => {
-            (Health::Note, "not found, so a run takes one GPU: put libnccl.so on LD_LIBRARY_PATH".into())
-        }
+    match nccl_release() {
+        Ok(release) => (Health::Ok, release),
+        Err(_) if cards < 2 => (Health::Ok, "not found, and only several GPUs need it".into()),
+        Err(error) => (Health::Note, format!("a run takes only one GPU, since {error:#}")),
     }
 }

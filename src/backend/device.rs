@@ -220,7 +220,7 @@ impl Device {
                 Product::each_of(&plan, |product| variant.choose(product, gpu.card, precision))
             }
             Policy::Tuned(tuner) => {
-                let (choices, tuned) = tuner.choose(gpu, &plan);
+                let (choices, tuned) = tuner.choose(gpu, &plan)?;
                 record = Some(tuned);
                 choices
             }

@@ -33,7 +33,8 @@ impl Session {
         self.write_value(self.plan.tensor_gradients.get(&logits).copied(), logits, values)
     }
 
-    /// The last backward pass's gradients, without weight decay. A running statistic's is all zeros.
+    /// The last step's gradients, summed over its batches, unclipped and without weight decay. A running
+    /// statistic's is all zeros.
     pub fn gradients(&mut self) -> Result<Weights> {
         ensure!(self.plan.job.trains(), "a job for inference has no gradients");
         let mut gradients = self.read_parameters(self.plan.gradients)?;

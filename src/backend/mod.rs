@@ -13,6 +13,7 @@ pub mod reference;
 mod session;
 mod snapshot;
 mod statistics;
+mod team;
 mod tensors;
 
 use std::time::Duration;
@@ -25,7 +26,7 @@ pub use checkup::{Finding, Health, checkup};
 pub use choices::Choices;
 pub(crate) use cpu::{Magnitudes, PartialScore};
 pub use cuda::driver::BUILT_WITH;
-pub use cuda::{Choice, Kernels, Tuned, Tuner, Untimed, serve_tuner};
+pub use cuda::{Choice, Kernels, Tuned, Tuner, Untimed, nccl_release, serve_tuner};
 pub use device::{Device, DeviceChoice};
 #[doc(hidden)]
 pub use inference::{Inferred, Scored};
@@ -37,6 +38,7 @@ pub use session::NonFinite;
 pub use session::Session;
 #[doc(hidden)]
 pub use snapshot::{LiveTensors, Snapshot};
+pub use team::Team;
 #[doc(hidden)]
 pub use tensors::{HostTensor, Listing, Named, NamedTensors, Tensors};
 

@@ -1,15 +1,15 @@
 //! A network in training on a device, as the host sees it.
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fmt, iter};
 
 use anyhow::{Context, Result, ensure};
 use bytemuck::Pod;
 use half::bf16;
 use half::slice::HalfFloatSliceExt;
 
-use super::{Device, Executor, Tuned};
+use super::{Device, Executor, Team, Tuned};
 use crate::tape::instruction::Tensor;
 use crate::tape::{
     Buffer, Element, FEED_SLOTS, Job, LossTerms, Network, OptimizerKind, Phase, Plan, RateMemory, Sample,
@@ -48,6 +48,7 @@ pub struct Session {
     pub(super) plan: Arc<Plan>,
     executor: Box<dyn Executor>,
     tuned: Option<Tuned>,
+    team: Team,
     /// Improved Adam's shared rate memory. It depends on the rates alone, so the host keeps it.
     pub(super) remembered_rate: f64,
 }
@@ -69,8 +70,15 @@ impl Session {
             images.len()
         );
         let (executor, tuned) = device.load(Arc::clone(&plan))?;
-        let mut session =
-            Self { network: network.clone(), plan: Arc::clone(&plan), executor, tuned, remembered_rate: 0.0 };
+        let team = Team::sharing(device.gpu(), job.share);
+        let mut session = Self {
+            network: network.clone(),
+            plan: Arc::clone(&plan),
+            executor,
+            tuned,
+            team,
+            remembered_rate: 0.0,
+        };
         if !weights.is_empty() {
             session.set_weights(weights)?;
         }
@@ -105,8 +113,13 @@ impl Session {
         self.plan.allocations().iter().map(|it| it.bytes).sum::<usize>() + self.executor.scratch_bytes()
     }
 
-    /// Takes one step for each scheduled rate, on as many batches of `samples`, and waits only at the end.
-    /// At most [`FEED_SLOTS`] steps fit in one call. Fails with [`NonFinite`] if a step did.
+    /// The ranks that share its steps. They have to make and drive their sessions alike.
+    pub fn team(&self) -> &Team {
+        &self.team
+    }
+
+    /// Takes one step for each scheduled rate, and waits only at the end. `samples` has a batch for each of this
+    /// rank's passes. At most [`FEED_SLOTS`] passes, or one step, fit in a call. Fails with [`NonFinite`] if a step did.
     pub fn train(&mut self, samples: &[Sample], rates: &[f64]) -> Result<Vec<LossTerms>> {
         self.launch(samples, rates)?;
         self.finish(rates.len())
@@ -115,7 +128,8 @@ impl Session {
     /// The first half of [`Self::train`]. On a GPU it returns while the steps run.
     pub fn launch(&mut self, samples: &[Sample], rates: &[f64]) -> Result<()> {
         self.queue(samples, rates)?;
-        rates.iter().try_for_each(|_| self.run(Phase::Step))
+        let step = iter::repeat_n(Phase::Pass, self.plan.job.share.passes() - 1).chain([Phase::Step]);
+        rates.iter().flat_map(|_| step.clone()).try_for_each(|phase| self.run(phase))
     }
 
     /// Waits for the `steps` that were launched.
@@ -129,11 +143,17 @@ impl Session {
     /// Sends the samples and rates of the next steps, for a caller that runs or times the phases itself.
     pub fn queue(&mut self, samples: &[Sample], rates: &[f64]) -> Result<()> {
         ensure!(self.plan.job.trains(), "a job for inference takes no steps");
-        ensure!(rates.len() <= FEED_SLOTS, "at most {FEED_SLOTS} steps can be queued");
-        ensure!(samples.len() == rates.len() * self.plan.job.batch, "each step needs one whole batch");
+        let (most, passes) = (self.plan.job.share.steps_a_queue(), self.plan.job.share.passes());
+        ensure!(rates.len() <= most, "at most {most} steps can be queued");
+        ensure!(
+            samples.len() == rates.len() * passes * self.plan.job.batch,
+            "each pass needs one whole batch"
+        );
         let taken = self.send_samples(samples)?.step;
-        let rates: Vec<_> =
-            (taken + 1..).zip(rates).map(|(step, &rate)| self.step_rates(step, rate)).collect();
+        let rates: Vec<_> = (taken + 1..)
+            .zip(rates)
+            .flat_map(|(step, &rate)| iter::repeat_n(self.step_rates(step, rate), passes))
+            .collect();
         self.write(self.plan.feed.rates, &rates)
     }
 
@@ -155,7 +175,8 @@ impl Session {
     }
 
     fn check_slots(&mut self, phases: &[Phase]) -> Result<()> {
-        let steps = phases.iter().filter(|phase| matches!(phase, Phase::Update | Phase::Step)).count();
+        let steps =
+            phases.iter().filter(|phase| matches!(phase, Phase::Update | Phase::Step | Phase::Pass)).count();
         ensure!(
             self.state()?.slot as usize + steps <= FEED_SLOTS,
             "at most {FEED_SLOTS} steps follow one queue"
@@ -163,9 +184,16 @@ impl Session {
         Ok(())
     }
 
-    /// The losses of the first `steps` queued steps.
+    /// The losses of the first `steps` queued steps, over the batches of all ranks.
     pub fn losses(&mut self, steps: usize) -> Result<Vec<LossTerms>> {
-        self.read(self.plan.feed.losses.slice(0..steps * size_of::<LossTerms>()))
+        let (batches, passes) = (self.plan.job.share.batches, self.plan.job.share.passes());
+        let own = self.read(self.plan.feed.losses.slice(0..steps * passes * size_of::<LossTerms>()))?;
+        let all: Vec<LossTerms> = self.team.gather(&own)?;
+        let mean = |step: usize| {
+            let of_batch = |batch: usize| all[batch / passes * own.len() + step * passes + batch % passes];
+            LossTerms::mean(&(0..batches).map(of_batch).collect::<Vec<_>>())
+        };
+        Ok((0..steps).map(mean).collect())
     }
 
     pub fn state(&mut self) -> Result<StepState> {

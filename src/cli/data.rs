@@ -7,7 +7,7 @@ use facekiln::data::{Dataset, Ignored, Progress, Split, Unreadable};
 use facekiln::train::Settings;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::output::note;
+use super::output::{is_hushed, note};
 
 pub const DATA_HELP: &str =
     "A folder of faces, a list or CSV of paths and labels, RecordIO, a pack, MNIST, or a zip or tar of one";
@@ -18,6 +18,9 @@ const PEOPLE_NAMED: usize = 3;
 
 /// Hands `read` a callback that moves a bar, which shows in a terminal alone.
 pub fn with_bar<T>(verb: &str, read: impl FnOnce(Progress) -> Result<T>) -> Result<T> {
+    if is_hushed() {
+        return read(&|_, _| {});
+    }
     let counting = ProgressStyle::with_template(&format!("{verb} {{wide_bar}} {{pos}}/{{len}}"))?;
     let bar = ProgressBar::no_length()
         .with_style(ProgressStyle::with_template("{spinner} finding the images")?)

@@ -13,6 +13,7 @@ const EXAMPLES: &[(&str, &str)] = &[
     ("train faces --out run --resume", "Go on after Ctrl-C or a crash"),
     ("train faces --out lmrn --model lmrn --holdout 2", "Train L-MRN, and score it on two images a person"),
     ("train family --out tuned --init run/model.safetensors", "Fine-tune a model on other people"),
+    ("train emore.pack --out big --gpus 8 --batch-size 64 --warmup 1000", "Train on eight GPUs, 512 images a step"),
     ("report run lmrn --out both.html", "Lay two runs over each other"),
     ("inspect faces", "Count the people, the duplicates and the damaged files"),
     ("inspect faces --sheet samples.png", "Also draw what the network will see"),

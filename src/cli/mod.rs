@@ -21,6 +21,7 @@ mod pack;
 mod pages;
 mod profile;
 mod progress;
+mod ranks;
 mod report;
 mod reproduce;
 mod resume;

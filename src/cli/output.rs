@@ -1,13 +1,33 @@
 //! Printing. Results go to standard output and everything else to standard error.
 
 use std::io::{self, ErrorKind, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
 use serde::Serialize;
 
+static IS_HUSHED: AtomicBool = AtomicBool::new(false);
+
+/// Turns notes and bars off, for a rank that leaves them to rank 0.
+pub fn hush() {
+    IS_HUSHED.store(true, Ordering::Relaxed);
+}
+
+pub fn is_hushed() -> bool {
+    IS_HUSHED.load(Ordering::Relaxed)
+}
+
 /// A line for the person who is watching. A run goes on if nobody is.
 pub fn note(line: impl AsRef<str>) {
-    _ = writeln!(io::stderr(), "{}", printable(line.as_ref()));
+    if !is_hushed() {
+        tell(line);
+    }
+}
+
+/// A note that [`hush`] does not stop.
+pub fn tell(line: impl AsRef<str>) {
+    // In one write, so that the lines of several ranks do not mix.
+    _ = io::stderr().write_all((printable(line.as_ref()) + "\n").as_bytes());
 }
 
 /// A line of the result. A reader that has left, as `head` does, is no failure.

@@ -33,7 +33,7 @@ impl Progress {
             .with_position(trainer.taken() as u64)
             .with_finish(ProgressFinish::AndClear);
         bar.tick();
-        let (batch, steps, epochs) = (trainer.batch(), trainer.steps(), trainer.epochs());
+        let (batch, steps, epochs) = (trainer.step_images(), trainer.steps(), trainer.epochs());
         Ok(Self {
             bar,
             started: Instant::now(),

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use facekiln::data::{Dataset, Manifest, Split};
 use facekiln::files::FileTensors;
+use facekiln::tape::Rank;
 use facekiln::train::{Checkpoint, Flags, RunFolder, Settings, Trainer};
 
 use super::Failure;
@@ -17,9 +18,15 @@ pub struct Earlier {
 }
 
 impl Earlier {
-    /// The run in `out` and its settings, if one was started there. The `given` flags may repeat them.
-    pub fn find(out: &Path, given: &Flags) -> Result<Option<(Self, Settings)>, Failure> {
-        let Some(folder) = RunFolder::reopen(out, |message| note(message))? else {
+    /// The run in `out` and its settings, if one was started there. The `given` flags may repeat them. Only rank 0
+    /// locks the folder and reads the checkpoint.
+    pub fn find(out: &Path, given: &Flags, rank: Rank) -> Result<Option<(Self, Settings)>, Failure> {
+        let found = if rank.leads() {
+            RunFolder::reopen(out, |message| note(message))?
+        } else {
+            RunFolder::visit(out)
+        };
+        let Some(folder) = found else {
             // With no setting at all, a slip in --out is likelier than a wish for generated faces.
             if (Flags { precision: None, kernels: None, ..given.clone() }) == Flags::default() {
                 Err(anyhow!("{out:?} holds no run to resume: give its data and settings to start it"))?;
@@ -29,11 +36,14 @@ impl Earlier {
         };
         let over_config = |flags: Flags| flags.over_file(&folder.config_path()).and_then(Settings::new);
         let saved = over_config(Flags::default())?;
-        let mut settings = over_config(Flags { tuned: None, ..given.clone() }).map_err(Failure::Usage)?;
+        // It may also make up for another number of GPUs.
+        let accumulate = given.accumulate.filter(|&each| each as usize * rank.count != saved.recipe.batches);
+        let mut settings =
+            over_config(Flags { tuned: None, accumulate, ..given.clone() }).map_err(Failure::Usage)?;
         check_settings(&saved, &settings, out, &folder)?;
         settings.keep_streaming();
 
-        let checkpoint = if folder.is_finished() { None } else { folder.checkpoint()? };
+        let checkpoint = if folder.is_finished() || !rank.leads() { None } else { folder.checkpoint()? };
         if let Some(Checkpoint { run, .. }) = &checkpoint {
             // Someone may have edited config.toml, or brought in another run's checkpoint.
             let trained =

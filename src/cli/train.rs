@@ -1,7 +1,7 @@
 //! `facekiln train`
 
 use std::path::{Path, PathBuf};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use clap::Args;
@@ -13,12 +13,13 @@ use facekiln::report::Reporter;
 use facekiln::tape::{Network, Precision, Weights};
 use facekiln::train::{
     Checkpoint, Diverged, Event, Flags, Head, ModelFile, Occasion, Outcome, Pretrained, RunFolder,
-    RunIdentity, Saving, Settings, Stopped, Trainer, TrainingState, Verified,
+    RunIdentity, Saving, Settings, Stopped, Trainer, TrainingState, Verified, check_ranks_agree,
 };
 use serde::{Deserialize, Serialize};
 
 use super::output::{note, print, print_json};
 use super::progress::{self, Progress};
+use super::ranks::{RankFlags, Ranks};
 use super::resume::Earlier;
 use super::signals::Signals;
 use super::{Failure, Global, note_idle};
@@ -36,6 +37,8 @@ pub struct Arguments {
     resume: bool,
     #[command(flatten)]
     flags: Flags,
+    #[command(flatten)]
+    ranks: RankFlags,
 }
 
 /// What a run came to. Its folder keeps this.
@@ -48,6 +51,9 @@ struct Figures {
     train_images: usize,
     holdout_images: usize,
     batch_size: usize,
+    /// In a step, where there are several.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    batches: Option<usize>,
     steps: usize,
     steps_without_triplets: usize,
     loss: Option<f64>,
@@ -82,41 +88,53 @@ struct Start {
     pretrained: Option<Pretrained>,
 }
 
-pub fn run(Arguments { out, config, resume, flags }: Arguments, global: &Global) -> Result<(), Failure> {
+pub fn run(arguments: Arguments, global: &Global) -> Result<(), Failure> {
+    let (out, signals) = (arguments.out.clone(), Signals::default());
+    let ranks = Ranks::start(arguments.ranks, global.device, &out)?;
+    let ended = run_as(&ranks, arguments, global, &signals);
+    let is_stopped = matches!(&ended, Err(Failure::Other(error)) if error.is::<Stopped>());
+    if let (true, Err(Failure::Other(error))) = (is_stopped, &ended) {
+        note(format!("{error}: --resume goes on with {out:?}"));
+    }
+    ranks.end(&ended);
+    if is_stopped || ended.is_ok() {
+        signals.obey();
+    }
+    ended
+}
+
+fn run_as(ranks: &Ranks, arguments: Arguments, global: &Global, signals: &Signals) -> Result<(), Failure> {
+    let (Arguments { out, config, resume, flags, .. }, rank) = (arguments, ranks.rank);
+    let global = &Global { device: ranks.device(global.device)?, ..*global };
     let mut given = Flags { precision: global.precision, kernels: global.kernels, ..flags };
     if let Some(path) = config {
         given = given.over_file(&path).map_err(Failure::Usage)?;
     }
-    let mut start = match resume.then(|| Earlier::find(&out, &given)).transpose()?.flatten() {
+    let mut start = match resume.then(|| Earlier::find(&out, &given, rank)).transpose()?.flatten() {
+        Some((earlier, _)) if earlier.folder.is_finished() && !rank.leads() => return Ok(()),
         Some((earlier, settings)) if earlier.folder.is_finished() => {
             let summary = recall(&earlier, &settings, given.data.is_some())?;
             note(format!("the run in {out:?} has already finished"));
             return Ok(print_summary(&summary, global)?);
         }
         Some((earlier, settings)) => {
-            let init = settings.init().filter(|_| earlier.checkpoint.is_none());
+            let init = settings.init().filter(|_| earlier.folder.checkpoint_path().is_none());
             Start { pretrained: init.map(Pretrained::read).transpose()?, settings, earlier: Some(earlier) }
         }
         None => {
             let pretrained = given.init.as_deref().map(Pretrained::read).transpose()?;
             pretrained.iter().for_each(|model| model.fill(&mut given));
+            given.as_gpus.get_or_insert(rank.count as u32);
             let settings = Settings::new(given).map_err(Failure::Usage)?;
             RunFolder::check_free(&out)?;
             Start { settings, earlier: None, pretrained }
         }
     };
     let (device, precision) = open_device(&mut start, global)?;
+    ranks.join(&device)?;
     note_idle(&start.settings);
-
-    let signals = Signals::default();
-    let finished = train(start, &device, precision, &out, &signals).and_then(|it| print_summary(&it, global));
-    match &finished {
-        Err(error) if error.is::<Stopped>() => note(format!("{error}: --resume goes on with {out:?}")),
-        Err(_) => return Ok(finished?),
-        Ok(()) => {}
-    }
-    signals.obey();
-    Ok(finished?)
+    let summary = train(start, &device, precision, &out, signals, ranks)?;
+    Ok(summary.map_or(Ok(()), |summary| print_summary(&summary, global))?)
 }
 
 fn open_device(
@@ -149,22 +167,31 @@ fn recall(earlier: &Earlier, settings: &Settings, data_is_given: bool) -> Result
     Ok(Summary::new(earlier.folder.result()?, started, &earlier.folder))
 }
 
+/// Only rank 0 writes the folder, and has a summary.
 fn train(
     start: Start,
     device: &Device,
     precision: Precision,
     out: &Path,
     signals: &Signals,
-) -> Result<Summary> {
+    ranks: &Ranks,
+) -> Result<Option<Summary>> {
     let (Start { mut settings, earlier, pretrained }, started) = (start, Instant::now());
-    let tests = Tests::read(&settings)?;
+    let tests = ranks.rank.leads().then(|| Tests::read(&settings)).transpose()?;
     let mut data = super::data::for_training(&settings)?;
     settings.record_streaming(&data);
     mark_seen(&mut data, &settings, earlier.as_ref())?;
+    check_ranks_agree(&device.team(), &settings, precision, &data)?;
     let network = settings.network(data.classes.len())?;
     let weights = pretrained.map(|model| adapt(model, &settings, &network, &data)).transpose()?;
     let mut trainer = Trainer::new(device, &network, &data, &settings.recipe)?;
     weights.map_or(Ok(()), |weights| trainer.start_from(&weights))?;
+    let Some(tests) = tests else {
+        signals.catch()?;
+        trainer.follow_first_rank()?;
+        let saving = Saving { every: None, period: Duration::MAX, stop: &signals.stop };
+        return trainer.run_saving(saving, |_| Ok(()), |_, _| Ok(())).map(|_| None);
+    };
     earlier.iter().try_for_each(|earlier| earlier.check_images(&data, trainer.split()))?;
     if let Some(mut verifier) = tests.load(device, precision, &settings, &network, &data)? {
         verifier.doubts.iter().for_each(|doubt| note(format!("warning: --verify: {doubt}")));
@@ -175,7 +202,10 @@ fn train(
     let batch_size = trainer.batch();
 
     // Only now that nothing can refuse the run is anything written.
-    let engine = format!("facekiln {} on {device}, in {precision}", env!("CARGO_PKG_VERSION"));
+    let others =
+        Some(ranks.rank.count - 1).filter(|&others| others > 0).map(|others| format!(" and {others} more"));
+    let devices = format!("{device}{}", others.unwrap_or_default());
+    let engine = format!("facekiln {} on {devices}, in {precision}", env!("CARGO_PKG_VERSION"));
     signals.catch()?;
     let folder = match earlier {
         Some(earlier) => earlier.hand_over(&mut trainer, &engine)?,
@@ -185,13 +215,14 @@ fn train(
         }
     };
     folder.record_images(&data, trainer.split())?;
+    trainer.follow_first_rank()?;
     let identity = RunIdentity {
         settings: settings.to_toml(None)?,
         data: Manifest::digest_of(Manifest::lines(&data, trainer.split())),
         classes: data.classes.clone(),
         engine,
     };
-    let outcome = take_steps(trainer, &data, &settings, &folder, &identity, signals)
+    let outcome = take_steps(trainer, &data, &settings, &folder, &identity, signals, ranks)
         .map_err(|error| advise(error, out, &folder))?;
 
     let figures = Figures {
@@ -202,6 +233,7 @@ fn train(
         train_images,
         holdout_images,
         batch_size,
+        batches: Some(settings.recipe.batches).filter(|&batches| batches > 1),
         steps: outcome.steps,
         steps_without_triplets: outcome.steps_without_triplets,
         loss: outcome.loss,
@@ -215,7 +247,7 @@ fn train(
         outcome: &outcome,
     };
     folder.finish(&figures, &model).map_err(|error| advise(error, out, &folder))?;
-    Ok(Summary::new(Some(figures), started, &folder))
+    Ok(Some(Summary::new(Some(figures), started, &folder)))
 }
 
 fn adapt(model: Pretrained, settings: &Settings, network: &Network, data: &Dataset) -> Result<Weights> {
@@ -253,6 +285,7 @@ fn take_steps(
     folder: &RunFolder,
     identity: &RunIdentity,
     signals: &Signals,
+    ranks: &Ranks,
 ) -> Result<Outcome> {
     let metrics = folder.metrics(settings.recipe.loss, trainer.taken())?;
     let progress = Progress::new(&trainer)?;
@@ -263,7 +296,10 @@ fn take_steps(
         metrics.record(event).map(|()| reporter.record(event))
     };
     let save = |state: TrainingState<LiveTensors>, occasion| {
-        match metrics.sync().and_then(|()| folder.save(&Checkpoint { run: identity.clone(), state })) {
+        ranks.set_undisturbed(true);
+        let saved = metrics.sync().and_then(|()| folder.save(&Checkpoint { run: identity.clone(), state }));
+        ranks.set_undisturbed(false);
+        match saved {
             // Stopping would lose just the work that this checkpoint was to protect.
             Err(error) if occasion == Occasion::Timer => {
                 progress.note(format!("warning: going on without a new checkpoint: {error:#}"));
@@ -276,6 +312,8 @@ fn take_steps(
         Saving { every: settings.checkpoint_every(), period: Saving::USUAL_PERIOD, stop: &signals.stop };
     let ending =
         trainer.run_lending(saving, report, save).and_then(|outcome| metrics.sync().map(|()| outcome));
+    // What is left needs no other rank.
+    ranks.set_undisturbed(true);
     reporter.close(&ending);
     ending
 }
@@ -298,15 +336,26 @@ fn describe(settings: &Settings, data: &Dataset, trainer: &Trainer) {
     let Settings { architecture, recipe, .. } = settings;
     let batch = trainer.batch();
     super::data::describe(settings, data, trainer.split());
+    let (batches, ranks) = (recipe.batches, trainer.team().rank().count);
+    let several = if batches > 1 { format!("{batches} × ") } else { String::new() };
     if batch < recipe.batch {
-        note(format!("the set is smaller than a batch of {}, so the batch shrinks to {batch}", recipe.batch));
+        note(format!(
+            "the set is smaller than {several}a batch of {}, so the batch shrinks to {batch}",
+            recipe.batch
+        ));
     }
     note(format!(
-        "model: {} at {}, {} steps of {batch} images",
+        "model: {} at {}, {} steps of {several}{batch} images",
         architecture.model,
         architecture.input,
         trainer.steps()
     ));
+    let busy = batches.div_ceil(batches.div_ceil(ranks));
+    if busy < ranks {
+        note(format!(
+            "warning: steps of {several}{batch} images give work to only {busy} of the {ranks} GPUs"
+        ));
+    }
 }
 
 fn print_summary(summary: &Summary, global: &Global) -> Result<()> {

@@ -23,7 +23,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rayon::prelude::*;
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Serialize, Serializer};
 use xxhash_rust::xxh3::xxh3_64;
 
 pub use align::{Points, Template};
@@ -126,7 +126,7 @@ pub struct Ignored {
 }
 
 /// An image that is damaged or missing, or the line of a list that should have given one.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Unreadable {
     #[serde(serialize_with = "as_text")]
     pub path: PathBuf,

@@ -7,7 +7,9 @@ use rayon::prelude::*;
 use crate::backend::{Device, Session};
 use crate::data::{Framing, Images, Origin, Progress, Template, Unreadable};
 use crate::files::SavedModel;
-use crate::tape::{ImageSet, Job, Loss, Objective, Optimizer, OptimizerKind, Placement, Precision, Sample};
+use crate::tape::{
+    ImageSet, Job, Loss, Objective, Optimizer, OptimizerKind, Placement, Precision, Sample, Share,
+};
 use crate::train::scoring::scale_to_unit_length;
 
 /// The pixels in a batch: enough to keep the device busy, and few enough that one image is still quick.
@@ -82,6 +84,7 @@ impl Embedder {
             images: Some(set),
             seed: 0,
             placement: Placement::Arena,
+            share: Share::WHOLE,
         };
         let weights = &model.weights[..network.parameters().len()];
         let session = Session::new(device, &network, &job, weights, &vec![0; batch * set.stored.elements()])?;

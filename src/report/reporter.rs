@@ -74,7 +74,7 @@ impl<'a> Reporter<'a> {
             folder,
             data,
             loss,
-            batch: trainer.batch(),
+            batch: trainer.step_images(),
             steps: trainer.steps(),
             held_out: trainer.split().holdout.len(),
             warn,

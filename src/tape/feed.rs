@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-/// How many steps the host can queue before it has to wait for the device.
+/// How many batches the host can queue before it has to wait for the device.
 pub const FEED_SLOTS: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,7 +49,7 @@ impl Sample {
 pub struct StepState {
     /// The steps taken so far. It keys the random numbers.
     pub step: u32,
-    /// The current step's position among the queued samples, rates and losses.
+    /// The current batch's position among the queued samples, rates and losses.
     pub slot: u32,
     /// Zero, or one more than the first `step` with a non-finite loss or gradient. It blocks updates.
     pub failed: u32,
@@ -78,6 +78,23 @@ pub struct LossTerms {
     pub penalty: f32,
     /// The samples that had both a positive and a negative in the batch.
     pub triplets: u32,
+}
+
+impl LossTerms {
+    /// A step's, from those of its batches.
+    pub fn mean(batches: &[Self]) -> Self {
+        let mean = |term: fn(&Self) -> f32| {
+            (batches.iter().map(|it| f64::from(term(it))).sum::<f64>() / batches.len() as f64) as f32
+        };
+        Self {
+            total: mean(|it| it.total),
+            softmax: mean(|it| it.softmax),
+            center: mean(|it| it.center),
+            triplet: mean(|it| it.triplet),
+            penalty: mean(|it| it.penalty),
+            triplets: batches.iter().map(|it| it.triplets).sum(),
+        }
+    }
 }
 
 /// What the distance terms chose for one sample: positions in the batch, or [`Mined::NONE`].

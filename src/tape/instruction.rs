@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 pub use super::centres::MoveCentres;
 pub use super::head::{Rescale, RescaleGradient, Rows, Scoring};
 pub use super::loss::{Distances, LossInput, Losses};
+pub use super::share::{Combine, Exchange};
 use super::{Buffer, ImageSet, Normalisation, Optimizer, Shape, Window};
 
 /// A batch of activations or of their gradients. `shape` counts the padding channels.
@@ -238,6 +239,7 @@ pub struct Update {
     pub optimizer: Optimizer,
     /// For improved Adam, the look-ahead point.
     pub weights: Buffer,
+    /// The sum over the step's batches. The update takes their mean, and clips that.
     pub gradients: Buffer,
     /// Weight decay applies to this many leading elements.
     pub decayed: usize,
@@ -300,6 +302,8 @@ pub enum Instruction {
     Scoring(Scoring),
     Losses(Losses),
     MoveCentres(MoveCentres),
+    Combine(Combine),
+    Exchange(Exchange),
     Update(Update),
     Settle(Settle),
     Fold(Fold),
@@ -361,6 +365,8 @@ impl Instruction {
                 inputs.flat_map(|input| [input.values.buffer, input.gradient]).chain(state).collect()
             }
             Self::MoveCentres(it) => vec![it.rows, it.centres, it.moved],
+            Self::Combine(it) => it.buffers(),
+            Self::Exchange(it) => vec![it.buffer()],
             Self::Update(it) => all(
                 &[it.weights, it.gradients, it.first],
                 &[it.rounded, it.second, it.peak, it.velocity, it.rate_memory],

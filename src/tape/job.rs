@@ -5,7 +5,7 @@ use std::fmt;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use super::{Element, Loss, Placement, Shape};
+use super::{Element, Loss, Placement, Shape, Share};
 
 /// The type of activations and of the weights that multiply them. Sums and master weights are always f32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
@@ -72,9 +72,14 @@ pub struct Optimizer {
     pub momentum: f64,
     pub rate_memory: RateMemory,
     pub weight_decay: f64,
+    /// A gradient with a larger L2 norm, over all weights and before their decay, is scaled down to this.
+    pub clip: Option<f64>,
 }
 
 impl Optimizer {
+    /// Added to the norm that [`Self::clip`] is divided by, as in PyTorch.
+    pub const CLIP_EPSILON: f64 = 1e-6;
+
     pub fn new(kind: OptimizerKind) -> Self {
         Self {
             kind,
@@ -83,6 +88,7 @@ impl Optimizer {
             momentum: if kind == OptimizerKind::Sgd { 0.9 } else { 0.5 },
             rate_memory: RateMemory::Shared,
             weight_decay: 0.0,
+            clip: None,
         }
     }
 }
@@ -113,6 +119,7 @@ pub struct Job {
     pub images: Option<ImageSet>,
     pub seed: u64,
     pub placement: Placement,
+    pub share: Share,
 }
 
 impl Job {

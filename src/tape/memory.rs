@@ -41,6 +41,12 @@ impl Buffer {
         assert!(range.end <= self.len, "{range:?} is outside a buffer of {}", self.len);
         Self { start: self.start + range.start, len: range.len(), ..self }
     }
+
+    /// Undoes [`Self::slice`], if this was cut from `whole`.
+    pub fn range_in(self, whole: Self) -> Option<Range<usize>> {
+        let start = self.start.checked_sub(whole.start).filter(|_| self.storage == whole.storage)?;
+        Some(start..start + self.len)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

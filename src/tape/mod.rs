@@ -20,6 +20,7 @@ mod parameter;
 mod plan;
 mod recompute;
 mod record;
+mod share;
 
 #[doc(hidden)]
 pub use feed::{FEED_SLOTS, LossTerms, Mined, Noise, Sample, StepRates, StepState};
@@ -38,3 +39,6 @@ pub use parameter::{Parameter, ParameterId, Role, Start, Weights};
 #[doc(hidden)]
 pub use plan::{MAX_BATCH, Phase, Plan, Target, WeightSet};
 pub use record::{Layer, Network, Tape};
+pub use share::Rank;
+#[doc(hidden)]
+pub use share::{MAX_BATCHES, Share};

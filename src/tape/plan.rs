@@ -12,8 +12,8 @@ use super::instruction::{Distances, Feed, Instruction, Settle, Tensor, Update};
 use super::layout::{Layouts, padded};
 use super::memory::{MemoryMap, Storages};
 use super::{
-    Allocation, Buffer, Element, FEED_SLOTS, Job, LossTerms, Network, Objective, Op, OptimizerKind,
-    ParameterId, ParameterLayout, Place, Precision, RateMemory, Sample, Selection, Shape, StepRates,
+    Allocation, Buffer, Element, Job, LossTerms, MAX_BATCHES, Network, Objective, Op, OptimizerKind,
+    ParameterId, ParameterLayout, Place, Precision, RateMemory, Sample, Selection, Shape, Share, StepRates,
     StepState, Value,
 };
 
@@ -42,6 +42,8 @@ pub enum Phase {
     Update,
     /// The three above in one.
     Step,
+    /// The first two without their exchanges: each pass of a step but its last, which is a [`Self::Step`].
+    Pass,
     /// Prepares the weights for inference. They hold until the next training phase.
     Settle,
     Infer,
@@ -102,6 +104,9 @@ impl Plan {
             "a batch holds 1 to {MAX_BATCH} images, not {}",
             job.batch
         );
+        let Share { batches, rank } = job.share;
+        ensure!((1..=MAX_BATCHES).contains(&batches), "a step has 1 to {MAX_BATCHES} batches, not {batches}");
+        ensure!(rank.is_none() || target == Target::Gpu, "only GPUs can share a step out");
         let outputs = [network.embedding(), network.logits()];
         let mut builder = Builder::new(network, job, target);
         let feed = builder.feed();
@@ -133,7 +138,7 @@ impl Plan {
             builder.defer_norms(&mut forward.tensors);
             builder.repeat_first_layer(backward_start);
         }
-        let update_start = builder.instructions.len();
+        let [backward_start, update_start] = builder.share_step(backward_start, feed.state);
         let velocity = if job.trains() { builder.update(weights) } else { None };
         let settle_start = builder.instructions.len();
         let settled = velocity.map_or(weights, |velocity| builder.settle(weights, velocity));
@@ -222,11 +227,18 @@ impl Plan {
             Phase::Backward => backward..update,
             Phase::Update => update..settle,
             Phase::Step => 0..settle,
+            Phase::Pass => 0..update,
             Phase::Settle => settle..infer,
             Phase::Embed => infer..self.inference_ends[0],
             Phase::Infer => infer..self.inference_ends[1],
             Phase::Score => infer..self.instructions.len(),
         }
+    }
+
+    /// The instructions that a phase runs, each with its position.
+    pub fn work(&self, phase: Phase) -> impl Iterator<Item = (usize, &Instruction)> {
+        let all = self.span(phase).zip(&self.instructions[self.span(phase)]);
+        all.filter(move |(_, it)| phase != Phase::Pass || !matches!(it, Instruction::Exchange(_)))
     }
 
     /// Some may be empty.
@@ -322,13 +334,13 @@ impl<'a> Builder<'a> {
     }
 
     fn feed(&mut self) -> Feed {
-        let slots = if self.job.trains() { FEED_SLOTS } else { 1 };
+        let slots = if self.job.trains() { self.job.share.slots() } else { 1 };
         let mut records = |bytes| self.storages.persistent(Element::Byte, bytes);
         Feed {
             state: records(size_of::<StepState>()),
             samples: records(slots * self.job.batch * size_of::<Sample>()),
-            rates: records(FEED_SLOTS * size_of::<StepRates>()),
-            losses: records(FEED_SLOTS * size_of::<LossTerms>()),
+            rates: records(slots * size_of::<StepRates>()),
+            losses: records(slots * size_of::<LossTerms>()),
         }
     }
 

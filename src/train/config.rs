@@ -266,6 +266,7 @@ mod tests {
             "/list.txt --root /faces --model lmrn --levels 4 --input 32x48x3 --steps 0 --seed 9223372036854775807",
             "--init /old --checkpoint-every 5",
             "--epochs 3 --min-steps 50",
+            "--warmup 7 --clip 0.5 --accumulate 3 --as-gpus 2",
             "--loss triplet --raw-features --margin 1 --optimizer sgd --momentum 0 --precision f32 --kernels plain",
             "--optimizer improved-adam --decay-rates 0.1,0.2,0.3 --delta 1e-12 --rate-memory per-weight --augment mirror,noise --lr 0.1234567890123",
         ] {

@@ -85,9 +85,15 @@ pub struct Flags {
     /// Steps to take, instead of epochs; 0 saves the starting weights
     #[arg(long, value_name = "N")]
     pub steps: Option<u32>,
-    /// Images a step [default: 20]
+    /// Images that one GPU takes at once [default: 20]
     #[arg(long, value_name = "N")]
     pub batch_size: Option<u32>,
+    /// Batches that each GPU takes for one step, which follows their mean gradient [default: 1]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    pub accumulate: Option<u32>,
+    /// Takes the steps of a run on this many GPUs, whatever there is [default: the number of ranks]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    pub as_gpus: Option<u32>,
     /// The share of the embedding that is dropped before the classifier [default: 0]
     #[arg(long, value_name = "SHARE")]
     pub dropout: Option<f64>,
@@ -138,6 +144,12 @@ pub struct Flags {
     /// How the rate changes [default: cosine]
     #[arg(long, ignore_case = true, help_heading = OPTIMIZER)]
     pub schedule: Option<Schedule>,
+    /// Raises the scheduled rate from nothing, in a straight line over this many steps [default: 0]
+    #[arg(long, value_name = "STEPS", help_heading = OPTIMIZER)]
+    pub warmup: Option<u32>,
+    /// Scales a longer gradient down to this L2 norm, over all weights; 0 never does [default: 0]
+    #[arg(long, value_name = "NORM", help_heading = OPTIMIZER)]
+    pub clip: Option<f64>,
     /// The decay of convolution and linear weights [default: 0]
     #[arg(long, value_name = "DECAY", help_heading = OPTIMIZER)]
     pub weight_decay: Option<f64>,

@@ -37,4 +37,4 @@ pub use saving::{Occasion, Saving, Stopped};
 pub use settings::{Idle, Settings};
 #[doc(hidden)]
 pub use sheet::ContactSheet;
-pub use trainer::{Outcome, Trainer, TrainingState};
+pub use trainer::{Outcome, Trainer, TrainingState, check_ranks_agree};

@@ -8,7 +8,8 @@ use serde::Serialize;
 
 use crate::data::{Augment, Dataset};
 use crate::tape::{
-    ImageSet, Job, Loss, MAX_BATCH, Objective, Optimizer, OptimizerKind, Placement, Precision, Shape,
+    ImageSet, Job, Loss, MAX_BATCH, MAX_BATCHES, Objective, Optimizer, OptimizerKind, Placement, Precision,
+    Shape, Share,
 };
 
 pub(super) const MAX_STEPS: usize = 1_000_000_000;
@@ -68,8 +69,12 @@ pub struct Recipe {
     pub optimizer: Optimizer,
     pub rate: f64,
     pub schedule: Schedule,
+    /// The steps over which the rate rises to the scheduled one.
+    pub warmup: usize,
     pub length: Length,
     pub batch: usize,
+    /// In a step, over all ranks.
+    pub batches: usize,
     pub augment: Augment,
     pub noise_sigma: f64,
     pub noise_fraction: f64,
@@ -90,11 +95,13 @@ impl Default for Recipe {
             optimizer: Optimizer::new(OptimizerKind::Adam),
             rate: 4e-4,
             schedule: Schedule::Cosine,
+            warmup: 0,
             length: Length::AtLeast {
                 epochs: Self::USUAL_EPOCHS as usize,
                 steps: Self::USUAL_MIN_STEPS as usize,
             },
             batch: 20,
+            batches: 1,
             augment: Augment { noise: false, crop: true, mirror: true },
             noise_sigma,
             noise_fraction,
@@ -143,6 +150,7 @@ impl Recipe {
             (Range::Positive, "delta", optimizer.delta),
             (Range::BelowOne, "momentum", optimizer.momentum),
             (Range::NotNegative, "weight-decay", optimizer.weight_decay),
+            (Range::Positive, "clip", optimizer.clip.unwrap_or(1.0)),
             (Range::Fraction, "noise-sigma", self.noise_sigma),
             (Range::Fraction, "noise-fraction", self.noise_fraction),
         ];
@@ -155,6 +163,11 @@ impl Recipe {
 
         let batch = self.batch;
         ensure!((1..=MAX_BATCH).contains(&batch), "--batch-size must be from 1 to {MAX_BATCH}, not {batch}");
+        ensure!(
+            (1..=MAX_BATCHES).contains(&self.batches),
+            "--accumulate times the number of GPUs must be from 1 to {MAX_BATCHES}, not {}",
+            self.batches
+        );
         let (flag, count) = match self.length {
             Length::Epochs(count) => ("epochs", count),
             Length::Steps(count) => ("steps", count),
@@ -163,6 +176,12 @@ impl Recipe {
         };
         ensure!(count <= MAX_STEPS, "--{flag} must be at most {MAX_STEPS}, not {count}");
         Ok(())
+    }
+
+    /// The rate at `step`, counted from 0, of a run of `steps`.
+    pub fn rate_at(&self, step: usize, steps: usize) -> f64 {
+        let warmth = if step < self.warmup { (step + 1) as f64 / self.warmup as f64 } else { 1.0 };
+        self.rate * self.schedule.factor(step, steps) * warmth
     }
 
     pub(super) fn job(&self, data: &Dataset, batch: usize, precision: Precision) -> Job {
@@ -174,6 +193,7 @@ impl Recipe {
             images: Some(self.image_set(data)),
             seed: self.seed,
             placement: Placement::Arena,
+            share: Share::WHOLE,
         }
     }
 
@@ -191,6 +211,12 @@ mod tests {
     fn a_small_set_gets_more_whole_epochs() {
         let steps = [6, 40, 41, 107].map(|each| Length::AtLeast { epochs: 10, steps: 400 }.steps(each));
         assert_eq!(steps, [402, 400, 410, 1070]);
+    }
+
+    #[test]
+    fn warming_up_multiplies_the_schedule() {
+        let recipe = Recipe { rate: 8.0, schedule: Schedule::Step, warmup: 4, ..Recipe::default() };
+        assert!((0..6).map(|step| recipe.rate_at(step, 6)).eq([2.0, 4.0, 6.0, 0.8, 0.8, 0.08]));
     }
 
     #[test]

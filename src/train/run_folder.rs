@@ -79,6 +79,16 @@ impl RunFolder {
         if unlocked.is_finished() { Ok(Some(unlocked)) } else { Self::lock(path, report).map(Some) }
     }
 
+    /// Whether a run was started in `path`.
+    pub fn is_begun(path: &Path) -> bool {
+        path.join(CONFIG).exists()
+    }
+
+    /// The run in `path`, if one was started there, for a rank that only reads it.
+    pub fn visit(path: &Path) -> Option<Self> {
+        Self::is_begun(path).then(|| Self { path: path.into(), report: |_| {}, _lock: None })
+    }
+
     fn lock(path: &Path, report: fn(&str)) -> Result<Self> {
         let file = lock_folder(path, report)?;
         Ok(Self { path: path.into(), report, _lock: Some(file) })

@@ -50,7 +50,8 @@ impl std::error::Error for Stopped {}
 
 impl Trainer<'_> {
     /// Like [`Self::run`], and hands `save` the state between steps. Saving changes no result. After the
-    /// last step nothing is saved and a stop comes too late: the run finishes.
+    /// last step nothing is saved and a stop comes too late: the run finishes. Of several ranks only rank 0 saves, and
+    /// any one stops them all.
     pub fn run_saving(
         self,
         saving: Saving,
@@ -74,13 +75,15 @@ impl Trainer<'_> {
             self.advance(due, &mut report)?;
             let occasion = match self.taken() {
                 step if step == self.steps() => return self.run(report),
-                _ if saving.stop.load(Ordering::Relaxed) => Occasion::Stop,
+                _ if self.team().any(saving.stop.load(Ordering::Relaxed))? => Occasion::Stop,
                 step if step == due => Occasion::Steps,
                 _ if saved.elapsed() >= period => Occasion::Timer,
                 _ => continue,
             };
             let started = Instant::now();
-            save(self.lend()?, occasion)?;
+            if self.team().rank().leads() {
+                save(self.lend()?, occasion)?;
+            }
             if occasion == Occasion::Stop {
                 return Err(Stopped { step: self.taken() }.into());
             }

@@ -206,8 +206,10 @@ impl Settings {
             optimizer,
             rate: *flags.lr.get_or_insert(default_rate(model, optimizer.kind, flags.step.loss)),
             schedule: *flags.schedule.get_or_insert(usual.schedule),
+            warmup: unless(0, &mut flags.warmup) as usize,
             length: length(model, &mut flags),
             batch: *flags.batch_size.get_or_insert(usual.batch as u32) as usize,
+            batches: unless(1, &mut flags.accumulate) as usize * unless(1, &mut flags.as_gpus) as usize,
             augment: *flags.augment.get_or_insert(usual.augment),
             holdout: *flags.holdout.get_or_insert(usual.holdout as u32) as usize,
             seed: *flags.seed.get_or_insert(usual.seed),
@@ -221,6 +223,12 @@ impl Settings {
         let dropout = *flags.dropout.get_or_insert(0.0);
         Self { architecture, dropout, recipe, idle: sieve.idle, flags }
     }
+}
+
+/// For a setting that is recorded only where it is not `plain`, so that its absence always means that.
+fn unless<T: Copy + PartialEq>(plain: T, given: &mut Option<T>) -> T {
+    given.take_if(|given| *given == plain);
+    given.unwrap_or(plain)
 }
 
 /// Epochs that are given stand as they are, unless a floor is given too.
@@ -278,6 +286,7 @@ fn optimizer(model: Model, flags: &mut Flags, sieve: &mut Sieve) -> Optimizer {
     let usual = if model.is_resnet() && flags.init.is_some() { ImprovedAdam } else { Adam };
     let kind = *flags.step.optimizer.get_or_insert(usual);
     let mut optimizer = Optimizer::new(kind);
+    optimizer.clip = Some(unless(0.0, &mut flags.clip)).filter(|&clip| clip != 0.0);
     optimizer.weight_decay = *flags.weight_decay.get_or_insert(optimizer.weight_decay);
     sieve
         .only(kind != Sgd, "--optimizer improved-adam or adam")

@@ -41,7 +41,7 @@ impl ContactSheet {
                 samples.push(Sample { image: samples.len() as u32, ..*sample });
             }
             let set = ImageSet { count: samples.len(), ..recipe.image_set(data) };
-            let batch = gather(&pixels, &set, input, &samples, recipe.seed, row as u32);
+            let batch = gather(&pixels, &set, input, &samples, recipe.seed, row as u32, 0);
             for (column, y, x) in ndarray::indices((samples.len(), height, width)) {
                 let level =
                     |channel: usize| (255.0 * batch[(column, y, x, channel % channels)]).round() as u8;

@@ -1,20 +1,26 @@
 //! The training loop.
 
+mod marking;
+mod together;
+
+use std::collections::HashSet;
 use std::mem;
 use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::recipe::MAX_STEPS;
-use super::scoring::{self, ClassMeans, ClassSums, Classifier, Marks, PIECE};
-use super::supply::{Conveyor, Supply, Taken};
+use super::scoring::{ClassMeans, Classifier, Marks};
+use super::supply::{Conveyor, Supply};
 use super::{Diverged, Epoch, Event, Recipe, Review, Step, Verified};
-use crate::backend::{Device, LiveTensors, NamedTensors, NonFinite, Session, Snapshot, Tensors, Tuned};
-use crate::data::{Dataset, Loader, Sampler, Split};
+use crate::backend::{Device, LiveTensors, NamedTensors, NonFinite, Session, Snapshot, Team, Tensors, Tuned};
+use crate::data::{Dataset, Loader, Sampler, Split, Unreadable};
 use crate::files::tensor_file;
-use crate::tape::{FEED_SLOTS, LossTerms, Network, Sample, Weights};
+use crate::tape::{Job, LossTerms, Network, Sample, Share, Weights};
+pub use together::check_ranks_agree;
+use together::{own_samples, sampler};
 
 /// How long the device works between two reports. Waiting for it this seldom costs next to nothing.
 const REPORT_PERIOD: Duration = Duration::from_millis(100);
@@ -93,6 +99,8 @@ pub struct Trainer<'a> {
     conveyor: Option<Conveyor>,
     /// The rest of the epoch that is under way, once its samples are drawn.
     supply: Option<Supply>,
+    /// The damaged images that have been reported, which several ranks may meet.
+    left_out: HashSet<Unreadable>,
     verify: Option<Verify<'a>>,
     verify_every: Option<NonZeroUsize>,
     verified: Vec<Verified>,
@@ -101,7 +109,8 @@ pub struct Trainer<'a> {
 }
 
 impl<'a> Trainer<'a> {
-    /// Splits the data and loads the job. Whatever can refuse a run does so here.
+    /// Splits the data and loads the job. Whatever can refuse a run does so here. If the device has joined other
+    /// ranks, they share the steps and the scoring out, and each has to drive its trainer alike.
     pub fn new(device: &Device, network: &Network, data: &'a Dataset, recipe: &Recipe) -> Result<Self> {
         recipe.check()?;
         let classes = data.classes.len();
@@ -120,16 +129,17 @@ impl<'a> Trainer<'a> {
         ensure!(network.input() == Some(input), "the network does not take images of {input}");
 
         let mut split = Split::new(data, recipe.holdout, recipe.seed);
-        let sampler = Sampler::new(data, &split.train, recipe.augment, recipe.batch, recipe.seed)?;
+        let (share, sampler) = (device.team().share(recipe.batches), sampler(data, &split, recipe)?);
+        let batch = sampler.batch() / share.batches;
         let steps = recipe.length.steps(sampler.steps_per_epoch());
         ensure!(steps <= MAX_STEPS, "a run has at most {MAX_STEPS} steps, not {steps}");
         let needs_means = !recipe.loss.uses_logits() && steps > 0;
         let untrained =
             needs_means.then(|| Classifier::find(network, recipe.loss.raw_features)).transpose()?;
 
-        let conveyor =
-            Loader::new(data, &mut split)?.map(|it| Conveyor::new(it, data.framing.stored, sampler.batch()));
-        let mut job = recipe.job(data, sampler.batch(), device.precision(recipe.precision)?);
+        let conveyor = Loader::new(data, &mut split)?
+            .map(|it| Conveyor::new(it, data.framing.stored, share.passes() * batch));
+        let mut job = Job { share, ..recipe.job(data, batch, device.precision(recipe.precision)?) };
         if let Some((set, conveyor)) = job.images.as_mut().zip(conveyor.as_ref()) {
             set.count = conveyor.images_on_device();
         }
@@ -149,6 +159,7 @@ impl<'a> Trainer<'a> {
             spent: Spent::default(),
             conveyor,
             supply: None,
+            left_out: HashSet::new(),
             verify: None,
             verify_every: None,
             verified: Vec::new(),
@@ -212,9 +223,22 @@ impl<'a> Trainer<'a> {
         &self.split
     }
 
-    /// The recipe's batch size, or less for a set that is smaller than that.
+    pub fn team(&self) -> &Team {
+        self.session.team()
+    }
+
+    /// The recipe's batch size, or less for a set that is smaller than a step.
     pub fn batch(&self) -> usize {
+        self.session.plan().job.batch
+    }
+
+    /// The images in a step, over all its batches.
+    pub fn step_images(&self) -> usize {
         self.sampler.batch()
+    }
+
+    fn share(&self) -> Share {
+        self.session.plan().job.share
     }
 
     pub fn steps(&self) -> usize {
@@ -233,9 +257,7 @@ impl<'a> Trainer<'a> {
     /// So does one that leaves weights or scores that are not finite. A loss that explodes fails with [`Diverged`].
     pub fn run(mut self, mut report: impl FnMut(Event) -> Result<()>) -> Result<Outcome> {
         self.draw_weights()?;
-        while self.taken < self.steps {
-            self.advance(self.steps, &mut report)?;
-        }
+        self.run_to(self.steps, &mut report)?;
         let (loss, accuracy, means) = match self.ended.take() {
             Some((epoch, means)) => (Some(epoch.loss), epoch.accuracy, means),
             None => {
@@ -266,6 +288,14 @@ impl<'a> Trainer<'a> {
         })
     }
 
+    /// Like [`Self::run`], but only up to `step`.
+    pub fn run_to(&mut self, step: usize, mut report: impl FnMut(Event) -> Result<()>) -> Result<()> {
+        while self.taken < self.steps.min(step) {
+            self.advance(step, &mut report)?;
+        }
+        Ok(())
+    }
+
     /// Takes the steps of one report, but none past step `limit`, and scores the epoch if they end it.
     pub(super) fn advance(
         &mut self,
@@ -273,7 +303,8 @@ impl<'a> Trainer<'a> {
         report: &mut impl FnMut(Event) -> Result<()>,
     ) -> Result<()> {
         self.draw_weights()?;
-        let (taken, batch, epoch_steps) = (self.taken, self.batch(), self.sampler.steps_per_epoch());
+        let (taken, epoch_steps) = (self.taken, self.sampler.steps_per_epoch());
+        let own_images = self.share().passes() * self.batch();
         if taken == self.steps {
             return Ok(());
         }
@@ -285,17 +316,17 @@ impl<'a> Trainer<'a> {
             Some(supply) => supply,
             None => {
                 let mut samples = self.sampler.epoch(epoch - 1);
-                samples.truncate((within + epoch_end - taken) * batch);
-                samples.drain(..within * batch);
-                Supply::new(samples, self.conveyor.as_ref())?
+                samples.truncate((within + epoch_end - taken) * self.step_images());
+                samples.drain(..within * self.step_images());
+                Supply::new(own_samples(samples, self.share(), self.batch()), self.conveyor.as_ref())?
             }
         };
-        let most = (epoch_end.min(limit).min(due) - taken).min(self.stride);
-        let samples = supply.take(&mut self.session, most * batch)?.placed;
+        let most = self.team().least((epoch_end.min(limit).min(due) - taken).min(self.stride))?;
+        let samples = supply.take(&mut self.session, most * own_images)?.placed;
         self.spent.waiting += asked.elapsed();
         self.report_left_out(report)?;
-        let rates: Vec<f64> = (taken..taken + samples.len() / batch)
-            .map(|step| self.recipe.rate * self.recipe.schedule.factor(step, self.steps))
+        let rates: Vec<f64> = (taken..taken + samples.len() / own_images)
+            .map(|step| self.recipe.rate_at(step, self.steps))
             .collect();
         let (losses, verdict) = self.take_steps(&mut supply, &samples, &rates)?;
 
@@ -316,12 +347,6 @@ impl<'a> Trainer<'a> {
         drop(supply);
         self.end_epoch(epoch, within + steps.len(), report)?;
         self.verify(report)
-    }
-
-    fn report_left_out(&self, report: &mut impl FnMut(Event) -> Result<()>) -> Result<()> {
-        let images =
-            self.conveyor.as_ref().map(|it| it.loader.left_out()).filter(|images| !images.is_empty());
-        images.map_or(Ok(()), |images| report(Event::LeftOut(&images)))
     }
 
     fn verify(&mut self, report: &mut impl FnMut(Event) -> Result<()>) -> Result<()> {
@@ -372,57 +397,11 @@ impl<'a> Trainer<'a> {
         self.spent.steps += rates.len();
         self.spent.stepping += elapsed;
         let fitting = REPORT_PERIOD.div_duration_f64(elapsed) * rates.len() as f64;
-        self.stride = (fitting.round() as usize).clamp(1, FEED_SLOTS);
+        self.stride = (fitting.round() as usize).clamp(1, self.share().steps_a_queue());
         if let Some(diverged) = Diverged::find(&losses, self.taken) {
             losses.truncate(diverged.step - 1 - self.taken);
             verdict = Err(diverged.into());
         }
         Ok((losses, verdict))
-    }
-
-    fn class_means(&mut self, images_each: usize) -> Result<Option<ClassMeans>> {
-        if self.untrained.is_none() {
-            return Ok(None);
-        }
-        let people = self.data.by_person(self.split.train.iter().copied());
-        let images = people.iter().flat_map(|own| own.iter().take(images_each));
-        let samples: Vec<Sample> = images.map(|&index| self.data.sample(index)).collect();
-        let mut sums =
-            ClassSums::new(people.len(), self.session.embedding_width(), self.recipe.loss.raw_features);
-        self.in_pieces(samples, |session, piece| {
-            session.embed(&piece.placed).map(|rows| sums.add(piece.named, rows))
-        })?;
-        Ok(Some(sums.into_means()))
-    }
-
-    fn mark(&mut self, means: Option<&ClassMeans>) -> Result<Marks> {
-        self.score(self.split.holdout.iter().map(|&index| self.data.sample(index)).collect(), means)
-    }
-
-    fn score(&mut self, samples: Vec<Sample>, means: Option<&ClassMeans>) -> Result<Marks> {
-        let mut marks = Marks::default();
-        self.in_pieces(samples, |session, piece| {
-            scoring::score(session, means, &piece.placed).map(|scored| marks.add(piece.named, scored))
-        })?;
-        if !marks.entropy.is_finite() {
-            return Err(NonFinite { step: self.taken }).context("the scores have overflowed");
-        }
-        Ok(marks)
-    }
-
-    /// No epoch may be under way.
-    fn in_pieces(
-        &mut self,
-        samples: Vec<Sample>,
-        mut take: impl FnMut(&mut Session, Taken) -> Result<()>,
-    ) -> Result<()> {
-        let (mut left, most) = (samples.len(), PIECE.next_multiple_of(self.batch()));
-        let mut supply = Supply::new(samples, self.conveyor.as_ref())?;
-        while left > 0 {
-            let piece = supply.take(&mut self.session, most)?;
-            left -= piece.named.len();
-            take(&mut self.session, piece)?;
-        }
-        Ok(())
     }
 }

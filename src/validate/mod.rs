@@ -1,5 +1,6 @@
 //! Checks every kernel of a device, and a whole step of each model, against the reference.
 
+mod batches;
 mod chains;
 mod convolutions;
 mod finding;
@@ -19,7 +20,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
 use crate::backend::Device;
-use crate::tape::{Job, Objective, Optimizer, OptimizerKind, Placement, Precision};
+use crate::tape::{Job, Objective, Optimizer, OptimizerKind, Placement, Precision, Share};
 use finding::Finding;
 
 /// One comparison. Where each element has a bound of its own, these are the figures of the element that came
@@ -63,6 +64,7 @@ pub fn run(
         heads::check(&mut suite)?;
         losses::check(&mut suite)?;
         optimizers::check(&mut suite)?;
+        batches::check(&mut suite)?;
         steps::check(&mut suite)?;
     }
     ensure!(
@@ -91,6 +93,7 @@ impl Bench<'_> {
             // Both halves of the seed key the random numbers.
             seed: 0x5EED_0000_FACE,
             placement: Placement::Separate,
+            share: Share::WHOLE,
         }
     }
 }

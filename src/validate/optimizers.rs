@@ -41,8 +41,14 @@ pub fn check(suite: &mut Suite) -> Result<()> {
             suite.case(&name, ["weights", "next-pass"], |bench| steps(bench, optimizer))?;
         }
     }
+    // The limit binds at the steps with the larger gradients.
+    let clipped = Optimizer { clip: Some(100.0), weight_decay: 0.03, ..Optimizer::new(OptimizerKind::Sgd) };
+    suite.case("optimizer/clipped", ["weights", "next-pass"], |bench| steps(bench, clipped))?;
+    suite.case("optimizer/infinite-norm", ["blocked"], |bench| bad_gradient(bench, clipped, 1e30))?;
     for (name, fault) in [("infinite", f32::INFINITY), ("nan", f32::NAN)] {
-        suite.case(&format!("optimizer/{name}-gradient"), ["blocked"], |bench| bad_gradient(bench, fault))?;
+        suite.case(&format!("optimizer/{name}-gradient"), ["blocked"], |bench| {
+            bad_gradient(bench, improved, fault)
+        })?;
     }
     suite.case("optimizer/nan-loss", ["blocked"], bad_loss)
 }
@@ -89,8 +95,14 @@ impl Updates {
         rate: f64,
     ) -> Result<()> {
         session.train(samples, &[rate])?;
-        let before = reference.weights.clone();
-        reference.update(&session.gradients()?.iter().map(|it| widen(it)).collect::<Vec<_>>(), rate);
+        self.follow(session, reference, rate)
+    }
+
+    /// For a step that the executor has just taken.
+    pub fn follow(&mut self, session: &mut Session, reference: &mut Reference, rate: f64) -> Result<()> {
+        let (before, batches) = (reference.weights.clone(), reference.job.share.batches as f64);
+        let mean = |sums: &Vec<f32>| sums.iter().map(|&sum| f64::from(sum) / batches).collect();
+        reference.update(&session.gradients()?.iter().map(mean).collect::<Vec<_>>(), rate);
 
         // f32 holds a decay rate C to half an ULP, which is a far larger share of 1 − C.
         let optimizer = reference.job.optimizer;
@@ -124,8 +136,8 @@ impl Updates {
     }
 }
 
-fn bad_gradient(bench: Bench, fault: f32) -> Result<[Finding; 1]> {
-    let job = bench.job(BATCH, Objective::GivenGradient);
+fn bad_gradient(bench: Bench, optimizer: Optimizer, fault: f32) -> Result<[Finding; 1]> {
+    let job = Job { optimizer, ..bench.job(BATCH, Objective::GivenGradient) };
     let sides = Sides::new(bench, &linear_layer()?, &job, Numbers::Reals)?;
     blocked(sides, OUTPUT, fault, Sides::set_output_gradient)
 }

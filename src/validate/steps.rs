@@ -28,7 +28,7 @@ const STEPS: [(Model, u8, Shape, usize); 8] = [
 ];
 
 /// The largest relative L2 error that any tensor may have.
-fn bound(model: Model, precision: Precision) -> f64 {
+pub fn bound(model: Model, precision: Precision) -> f64 {
     match precision {
         Precision::F32 => 1e-4,
         Precision::Bf16 if model.is_resnet() => 0.12,

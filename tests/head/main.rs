@@ -5,7 +5,7 @@ mod common;
 mod many;
 mod margins;
 
-use facekiln::tape::{Job, Loss, Objective, Optimizer, OptimizerKind, Placement, Precision};
+use facekiln::tape::{Job, Loss, Objective, Optimizer, OptimizerKind, Placement, Precision, Share};
 
 fn job(batch: usize, loss: Loss) -> Job {
     Job {
@@ -16,5 +16,6 @@ fn job(batch: usize, loss: Loss) -> Job {
         images: None,
         seed: 0,
         placement: Placement::Separate,
+        share: Share::WHOLE,
     }
 }

@@ -14,7 +14,7 @@ use facekiln::models::{Architecture, Model};
 use facekiln::random::dropout_keeps;
 use facekiln::tape::{
     ImageSet, Job, Loss, MarginKind, Network, Noise, Objective, Op, Optimizer, OptimizerKind, Placement,
-    Precision, RateMemory, Role, Sample, Shape,
+    Precision, RateMemory, Role, Sample, Shape, Share,
 };
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
@@ -85,6 +85,7 @@ impl Record {
                 images: Some(ImageSet::new(faces.labels.len(), architecture.input)),
                 seed: 0,
                 placement: Placement::Separate,
+                share: Share::WHOLE,
             };
             record.train(Reference::new(&network, &job, &weights, &faces.pixels), name, position == 0);
         }

@@ -11,6 +11,7 @@ pub fn gather(it: &Gather, frame: &Frame) {
     let (state, seed) = (*frame.state(), frame.job().seed);
     let (samples, images) = (frame.samples(state), frame.read::<u8>(it.images));
     let (stored, shape) = (it.set.stored, it.output.shape);
+    let earlier = frame.first_sample(state) * shape.pixels();
     let source = |position: usize, shift: i16, side: usize, stored_side: usize| {
         ((stored_side - side) / 2 + position).saturating_add_signed(shift.into()).min(stored_side - 1)
     };
@@ -25,7 +26,7 @@ pub fn gather(it: &Gather, frame: &Frame) {
             for (value, &byte) in pixel.iter_mut().zip(bytes) {
                 *value = f32::from(byte) / 255.0;
             }
-            let words = || noise_words(seed, state.step, index * shape.width + x);
+            let words = || noise_words(seed, state.step, earlier + index * shape.width + x);
             match sample.noise() {
                 Noise::Clean => {}
                 Noise::Gaussian => add_gaussian(pixel, words(), &it.set),

@@ -147,6 +147,12 @@ impl Frame<'_> {
         &self.read(self.plan.feed.samples)[state.slot as usize * batch..][..batch]
     }
 
+    /// The position in the step of the current batch's first sample. It keys the random numbers.
+    pub fn first_sample(&self, state: StepState) -> usize {
+        let Job { share, batch, .. } = self.plan.job;
+        share.batch(share.pass(state)) * batch
+    }
+
     pub fn rates(&self, state: StepState) -> StepRates {
         self.read(self.plan.feed.rates)[state.slot as usize]
     }
@@ -159,7 +165,9 @@ impl Frame<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::tape::{Objective, Optimizer, OptimizerKind, Placement, Precision, Shape, Tape, Target};
+    use crate::tape::{
+        Objective, Optimizer, OptimizerKind, Placement, Precision, Shape, Share, Tape, Target,
+    };
 
     #[test]
     #[should_panic(expected = "overlaps another buffer")]
@@ -175,6 +183,7 @@ mod tests {
             images: None,
             seed: 0,
             placement: Placement::Arena,
+            share: Share::WHOLE,
         };
         let plan = Plan::new(&tape.finish(output, output).unwrap(), &job, Target::Cpu).unwrap();
         let buffer = plan.tensors[&input].buffer;

@@ -6,6 +6,7 @@
 mod ahead;
 mod augment;
 mod centres;
+mod combine;
 mod conv;
 mod loss;
 mod matrix;
@@ -30,7 +31,7 @@ use anyhow::{Result, ensure};
 
 use super::Executor;
 use crate::tape::instruction::Instruction;
-use crate::tape::{Buffer, FEED_SLOTS, Phase, Plan, StepState};
+use crate::tape::{Buffer, Phase, Plan, StepState};
 pub use conv::{Algorithm, Magnitudes};
 use memory::{Frame, Memory};
 use scratch::{Needs, Scratch};
@@ -70,9 +71,10 @@ impl CpuExecutor {
 
     fn run_reporting(&mut self, phase: Phase, mut after_each: impl FnMut() + Send) -> Result<()> {
         let Self { plan, memory, scratch, setting, .. } = self;
+        let slots = plan.job.share.slots();
         ensure!(
-            (memory.frame().state().slot as usize) < FEED_SLOTS || matches!(phase, Phase::Settle),
-            "at most {FEED_SLOTS} steps follow one queue"
+            (memory.frame().state().slot as usize) < slots || matches!(phase, Phase::Settle),
+            "at most {slots} steps follow one queue"
         );
         // Entering the pool once spares each instruction a sleep and a wake-up.
         rayon::scope(|_| {
@@ -152,6 +154,8 @@ fn execute(instruction: &Instruction, frame: &Frame, scratch: &mut Scratch, sett
         Instruction::Scoring(it) => softmax::score(it, frame),
         Instruction::Losses(it) => loss::run(it, frame, scratch),
         Instruction::MoveCentres(it) => centres::run(it, frame, scratch),
+        Instruction::Combine(it) => combine::run(it, frame),
+        Instruction::Exchange(_) => unreachable!("a plan for the CPU has one rank"),
         Instruction::Update(it) => optimizer::update(it, frame),
         Instruction::Settle(it) => optimizer::settle(it, frame),
         Instruction::Fold(it) => norm::fold(it, frame),

@@ -7,7 +7,7 @@ use super::pointwise::combine;
 use super::vector::vectorised;
 use super::{TASK_ELEMENTS, fail};
 use crate::tape::instruction::{Settle, Update};
-use crate::tape::{Buffer, OptimizerKind, StepRates};
+use crate::tape::{Buffer, CHANNEL_MULTIPLE, Optimizer, OptimizerKind, StepRates};
 
 /// Without a gradient the state decays into denormal numbers, which many CPUs multiply very slowly. This is
 /// far enough above them that its product with a rate is not one either.
@@ -36,17 +36,43 @@ impl Average {
 pub fn update(it: &Update, frame: &Frame) {
     let state = frame.state();
     let gradients = frame.read::<f32>(it.gradients);
-    let finite = |part: &[f32]| vectorised!({ part.iter().fold(true, |all, value| all & value.is_finite()) });
-    if state.failed == 0 && gradients.par_chunks(TASK_ELEMENTS).all(finite) {
-        apply(it, frame, gradients, frame.rates(*state));
-    } else {
-        fail(state);
+    match factor(gradients, frame.job().share.batches, it.optimizer.clip) {
+        Some(factor) if state.failed == 0 => apply(it, frame, gradients, factor, frame.rates(*state)),
+        _ => fail(state),
     }
     state.step += 1;
     state.slot += 1;
 }
 
-fn apply(it: &Update, frame: &Frame, gradients: &[f32], rates: StepRates) {
+/// What turns the sum of the batches' gradients into their clipped mean. `None` if that is not finite.
+fn factor(gradients: &[f32], batches: usize, clip: Option<f64>) -> Option<f32> {
+    let scale = (batches as f64).recip();
+    let Some(limit) = clip else {
+        let finite = |part: &[f32]| vectorised!({ part.iter().fold(true, |all, it| all & it.is_finite()) });
+        return gradients.par_chunks(TASK_ELEMENTS).all(finite).then_some(scale as f32);
+    };
+    let squares = sum_of_squares(gradients);
+    let clipped = scale * (limit / (scale * squares.sqrt() + Optimizer::CLIP_EPSILON)).min(1.0);
+    (squares as f32).is_finite().then_some(clipped as f32)
+}
+
+/// The order depends on the length alone.
+fn sum_of_squares(values: &[f32]) -> f64 {
+    if values.len() > TASK_ELEMENTS {
+        let (left, right) = values.split_at(values.len().next_power_of_two() / 2);
+        let (left, right) = rayon::join(|| sum_of_squares(left), || sum_of_squares(right));
+        return left + right;
+    }
+    vectorised!({
+        let mut lanes = [0.0; CHANNEL_MULTIPLE];
+        for run in values.as_chunks::<CHANNEL_MULTIPLE>().0 {
+            lanes.iter_mut().zip(run).for_each(|(sum, &value)| *sum += f64::from(value).powi(2));
+        }
+        lanes.iter().sum()
+    })
+}
+
+fn apply(it: &Update, frame: &Frame, gradients: &[f32], factor: f32, rates: StepRates) {
     let StepRates { rate, first_correction, second_correction } = rates;
     let [first, second, memory] =
         it.optimizer.decay_rates.map(|decay| Average { old: decay as f32, new: (1.0 - decay) as f32 });
@@ -55,6 +81,7 @@ fn apply(it: &Update, frame: &Frame, gradients: &[f32], rates: StepRates) {
     let flat = Flat {
         weights: frame.write(it.weights),
         gradients,
+        factor,
         decayed: it.decayed,
         decay: it.optimizer.weight_decay as f32,
     };
@@ -100,6 +127,7 @@ fn apply(it: &Update, frame: &Frame, gradients: &[f32], rates: StepRates) {
 struct Flat<'a> {
     weights: &'a mut [f32],
     gradients: &'a [f32],
+    factor: f32,
     decayed: usize,
     decay: f32,
 }
@@ -111,7 +139,7 @@ impl Flat<'_> {
         mut state: [&mut [f32]; N],
         rule: impl Fn(f32, [&mut f32; N]) -> f32 + Copy + Sync,
     ) {
-        let Self { weights, gradients, decayed, decay } = self;
+        let Self { weights, gradients, factor, decayed, decay } = self;
         let len = weights.len();
         if len > TASK_ELEMENTS || (1..len).contains(&decayed) {
             let at = if (1..len).contains(&decayed) { decayed } else { len.next_power_of_two() / 2 };
@@ -121,11 +149,15 @@ impl Flat<'_> {
             let rest = Flat {
                 weights: weights.1,
                 gradients: gradients.1,
+                factor,
                 decayed: decayed.saturating_sub(at),
                 decay,
             };
             rayon::join(
-                || Flat { weights: weights.0, gradients: gradients.0, decayed, decay }.sweep(state, rule),
+                || {
+                    Flat { weights: weights.0, gradients: gradients.0, factor, decayed, decay }
+                        .sweep(state, rule)
+                },
                 || rest.sweep(later, rule),
             );
             return;
@@ -133,11 +165,11 @@ impl Flat<'_> {
         let decay = if decayed == 0 { 0.0 } else { decay };
         vectorised!({
             // Copies in locals, which the compiler need not read again after each store.
-            let (rule, decay, len) = (rule, decay, weights.len());
+            let (rule, factor, decay, len) = (rule, factor, decay, weights.len());
             let (gradients, mut state) = (&gradients[..len], state.map(|part| &mut part[..len]));
             for (index, weight) in weights.iter_mut().enumerate() {
                 let own = state.each_mut().map(|part| &mut part[index]);
-                *weight += rule(gradients[index] + decay * *weight, own);
+                *weight += rule(gradients[index] * factor + decay * *weight, own);
             }
         });
     }

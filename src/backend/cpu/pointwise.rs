@@ -35,11 +35,13 @@ pub fn combine(inputs: [&[f32]; 2], output: &mut [f32], function: impl Fn(f32, f
 }
 
 pub fn dropout(it: &Dropout, frame: &Frame) {
-    let (seed, step, channels) = (frame.job().seed, frame.state().step, it.input.shape.channels);
+    let (seed, state, channels) = (frame.job().seed, *frame.state(), it.input.shape.channels);
+    let (step, earlier) = (state.step, frame.first_sample(state) * it.input.shape.pixels());
     let scale = (1.0 - it.rate).recip() as f32;
     let input = frame.read::<f32>(it.input.buffer).par_chunks(channels);
     let output = frame.write::<f32>(it.output).par_chunks_mut(channels);
     output.zip(input).enumerate().for_each(|(pixel, (output, input))| {
+        let pixel = earlier + pixel;
         for (channel, (output, input)) in output.iter_mut().zip(input).enumerate() {
             // A product, so that a dropped NaN still shows.
             *output =

@@ -4,7 +4,7 @@ use super::*;
 use crate::random::{Purpose, Random};
 use crate::tape::{
     Job, Layer, Network, Objective, Optimizer, OptimizerKind, ParameterLayout, Placement, Precision, Role,
-    Shape, Tape, Target, Window,
+    Shape, Share, Tape, Target, Window,
 };
 
 const MOST_THREADS: usize = 64;
@@ -42,6 +42,7 @@ fn job(batch: usize) -> Job {
         images: None,
         seed: 0,
         placement: Placement::Separate,
+        share: Share::WHOLE,
     }
 }
 

@@ -41,7 +41,7 @@ pub struct Code {
     /// For each instruction.
     kernels: Vec<Vec<Kernel>>,
     /// For each branch, its scratch memory and its arrival counters.
-    workspaces: [Memory; 2],
+    workspaces: [Memory; Branch::ALL.len()],
 }
 
 impl Code {
@@ -61,7 +61,7 @@ impl Code {
             let arrivals = Allocation { bytes: 4 * most(|launch| launch.arrival_counters), zeroed: true };
             Memory::new(gpu, stream, &[scratch, arrivals])
         };
-        let workspaces = [workspace(Branch::Main)?, workspace(Branch::Side)?];
+        let workspaces = [workspace(Branch::Main)?, workspace(Branch::Side)?, workspace(Branch::Sums)?];
         let prepare = |(branch, launches): &(Branch, Vec<Launch>)| {
             let workspace = &workspaces[*branch as usize];
             let address = |field| match field {
@@ -91,23 +91,26 @@ impl Code {
         })
     }
 
-    /// While `main` is being captured, waiting for it draws `side` into the same graph.
+    /// `streams` has one for each branch. While the main one is being captured, waiting for it draws the others
+    /// into the same graph. `exchange` queues an instruction's collective, if it is one.
     pub fn launch_branches(
         &self,
-        main: &CudaStream,
-        side: &CudaStream,
+        streams: [&CudaStream; Branch::ALL.len()],
         steps: &[Step],
-    ) -> Result<(), DriverError> {
-        let mut finished = HashMap::new();
+        exchange: impl Fn(&CudaStream, usize) -> Result<()>,
+    ) -> Result<()> {
+        let (main, mut finished) = (streams[Branch::Main as usize], HashMap::new());
         for &step in steps {
             match step {
-                Step::Main(instruction) => self.launch(main, instruction)?,
-                Step::Fork(instruction) => {
-                    side.join(main)?;
-                    self.launch(side, instruction)?;
-                    finished.insert(instruction, side.record_event(None)?);
+                Step::Run(Branch::Main, instruction) => self.launch(main, instruction)?,
+                Step::Run(branch, instruction) => {
+                    let stream = streams[branch as usize];
+                    stream.join(main)?;
+                    self.launch(stream, instruction)?;
+                    exchange(stream, instruction)?;
+                    finished.insert(instruction, stream.record_event(None)?);
                 }
-                Step::Join(instruction) => main.wait(&finished[&instruction])?,
+                Step::Join(branch, instruction) => streams[branch as usize].wait(&finished[&instruction])?,
             }
         }
         Ok(())

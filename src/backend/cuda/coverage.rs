@@ -6,7 +6,8 @@ use super::tiles::{Engine, Kernels};
 use super::tiling::Tiling;
 use crate::models::{Architecture, Model};
 use crate::tape::{
-    ImageSet, Job, Loss, Objective, Optimizer, OptimizerKind, Placement, Plan, Precision, Shape, Target,
+    ImageSet, Job, Loss, Objective, Optimizer, OptimizerKind, Placement, Plan, Precision, Shape, Share,
+    Target,
 };
 
 const H100: Card = Card { capability: (9, 0), multiprocessors: 132, shared_bytes: 227 << 10 };
@@ -24,6 +25,7 @@ fn tilings(card: Card, model: Model, classes: usize, batch: usize) -> Vec<[Tilin
         images: Some(ImageSet::new(batch, architecture.stored())),
         seed: 0,
         placement: Placement::Arena,
+        share: Share::WHOLE,
     };
     let plan = Plan::new(&architecture.network(classes, 0.0).unwrap(), &job, Target::Gpu).unwrap();
     let choices = Product::each_of(&plan, |product| product.choose(card, job.precision, Some(Kernels::Mma)));

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use cudarc::driver::{CudaGraph, CudaStream};
+use cudarc::driver::CudaGraph;
 
+use super::branches::Branches;
 use super::code::Code;
-use super::graph::{Stopwatch, TimedGraph, capture};
+use super::graph::{Stopwatch, TimedGraph};
 use super::lower::Lowering;
 use super::memory::Memory;
 use super::product::{Choice, Product};
-use super::schedule::schedule;
 use super::{Card, Gpu};
 use crate::backend::Executor;
 use crate::tape::{Buffer, Phase, Plan};
@@ -25,32 +25,29 @@ pub struct CudaExecutor {
     timed_graphs: HashMap<Phase, TimedGraph>,
     code: Code,
     memory: Memory,
-    /// Only for capturing a graph's second branch. All work runs on the memory's stream.
-    side: Arc<CudaStream>,
+    branches: Branches,
 }
 
 impl CudaExecutor {
     /// The launches are cut to fit `card`.
     pub fn new(gpu: &Gpu, card: Card, plan: Arc<Plan>, choices: HashMap<Product, Choice>) -> Result<Self> {
-        let (stream, side) = (gpu.context.new_stream()?, gpu.context.new_stream()?);
+        let (stream, branches) = (gpu.context.new_stream()?, Branches::new(gpu, &plan)?);
         let memory = Memory::new(gpu, &stream, plan.allocations())?;
         let lowering = Lowering { job: plan.job, feed: plan.feed, card, choices };
         let code = Code::new(gpu, &stream, &lowering, plan.instructions(), |buffer| {
             memory.address(plan.place(buffer))
         })?;
-        Ok(Self { plan, graphs: HashMap::new(), timed_graphs: HashMap::new(), code, memory, side })
+        branches.connect(&plan, &memory)?;
+        Ok(Self { plan, graphs: HashMap::new(), timed_graphs: HashMap::new(), code, memory, branches })
     }
 
     /// `None` for a phase with nothing to do.
     fn graph(&mut self, phase: Phase) -> Result<Option<&CudaGraph>> {
-        let Self { plan, graphs, code, memory: Memory { stream, .. }, side, .. } = self;
+        let Self { plan, graphs, code, memory, branches, .. } = self;
         Ok(match graphs.entry(phase) {
             Entry::Occupied(entry) => Some(entry.into_mut()),
             Entry::Vacant(_) if plan.span(phase).all(|instruction| code.does_nothing(instruction)) => None,
-            Entry::Vacant(entry) => {
-                let steps = schedule(plan, plan.span(phase));
-                Some(entry.insert(capture(stream, || code.launch_branches(stream, side, &steps))?))
-            }
+            Entry::Vacant(entry) => Some(entry.insert(branches.capture(plan, phase, code, memory)?)),
         })
     }
 }

@@ -2,17 +2,17 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, ensure};
 use cudarc::driver::sys::CUdevice_attribute;
 use cudarc::driver::{CudaContext, CudaFunction, CudaModule};
 use cudarc::nvrtc::Ptx;
 
-use super::driver;
 use super::product::{Pass, Product};
 use super::tiles::Kernels;
 use super::tuning::digest;
+use super::{Link, driver};
 use crate::tape::instruction::{Activation, ConvShape};
 use crate::tape::{Precision, Shape, Window};
 
@@ -44,6 +44,8 @@ pub struct Gpu {
     pub(in crate::backend) card: Card,
     /// The newest CUDA that the driver supports, as 1000 · major + 10 · minor.
     pub(super) driver: i32,
+    /// Set once it has joined the other ranks of a run.
+    pub(in crate::backend) link: OnceLock<Arc<Link>>,
     name: String,
     modules: HashMap<&'static str, Arc<CudaModule>>,
 }
@@ -81,7 +83,7 @@ impl Gpu {
             ))
         };
         let modules = MODULES.iter().map(load).collect::<Result<_>>()?;
-        Ok(Some(Self { context, card, driver, name, modules }))
+        Ok(Some(Self { context, card, driver, link: OnceLock::new(), name, modules }))
     }
 
     pub fn name(&self) -> &str {

@@ -11,15 +11,15 @@ use cudarc::driver::sys::{
 use cudarc::driver::{CudaEvent, CudaGraph, CudaStream, DriverError};
 
 /// The graph of what `work` queues on the stream, and on those that it forks from it and joins again.
-pub fn capture(
+pub fn capture<E: Into<anyhow::Error>>(
     stream: &Arc<CudaStream>,
-    work: impl FnOnce() -> Result<(), DriverError>,
+    work: impl FnOnce() -> Result<(), E>,
 ) -> Result<CudaGraph> {
     stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
     let launched = work();
     // The capture has to end even if a launch failed, or the stream stays unusable.
     let graph = stream.end_capture(CUgraphInstantiate_flags(0));
-    launched.context("the driver refused a kernel launch")?;
+    launched.map_err(Into::into).context("the driver refused a kernel launch")?;
     let graph = graph?.context("the driver captured no graph")?;
     graph.upload()?;
     Ok(graph)

@@ -4,7 +4,7 @@ use cudarc::driver::{DeviceRepr, DriverError};
 
 use super::tensor_map::TensorMap;
 use crate::tape::instruction::Feed;
-use crate::tape::{Buffer, Shape, Window};
+use crate::tape::{Buffer, Shape, Share, Window};
 
 /// The block size of every kernel but the convolutions, as in `kernels/prelude.cuh`.
 pub const BLOCK: usize = 256;
@@ -59,6 +59,7 @@ arguments! {
     Option<Buffer>: |buffer| [buffer.map_or(Field::Null, Field::Buffer)];
     Shape: |shape| fields![shape.height, shape.width, shape.channels];
     Window: |window| fields![window.size, window.stride, window.padding];
+    Share: |share| fields![share.batches, share.passes(), share.first()];
     Feed: |feed| fields![feed.state, feed.samples, feed.rates, feed.losses];
 }
 

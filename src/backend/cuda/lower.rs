@@ -6,11 +6,10 @@ use super::gpu::Card;
 use super::launch::{BLOCK, Field, Launch, fields};
 use super::loss::move_centres;
 use super::norm::{WarpSums, fold};
+use super::optimizer::settle;
 use super::product::{Choice, Product};
 use crate::random::Purpose;
-use crate::tape::instruction::{
-    AveragePool, Binary, Dropout, Feed, Gather, Instruction, MaxPool, Settle, Update,
-};
+use crate::tape::instruction::{AveragePool, Binary, Combine, Dropout, Feed, Gather, Instruction, MaxPool};
 use crate::tape::{Buffer, Job, Window};
 
 /// Enough resident blocks to keep a multiprocessor's memory accesses in flight.
@@ -59,7 +58,9 @@ impl Lowering {
             Instruction::Scoring(it) => self.scoring(it),
             Instruction::Losses(losses) => self.losses(losses),
             Instruction::MoveCentres(it) => move_centres(it),
-            Instruction::Update(update) => vec![self.update(update)],
+            Instruction::Update(update) => self.update(update),
+            Instruction::Combine(it) => vec![self.combine(it)],
+            Instruction::Exchange(_) => Vec::new(),
             Instruction::Settle(it) => vec![settle(it)],
             Instruction::Fold(it) => vec![fold(it)],
         };
@@ -82,8 +83,9 @@ impl Lowering {
         Launch::new(module, self.typed(kernel), result.len.div_ceil(8 * BLOCK), fields)
     }
 
+    /// A `RandomStream`, and the `Share` that places the batch in it.
     fn random_stream(&self, purpose: Purpose, site: u32) -> Vec<Field> {
-        fields![self.job.seed as u32, (self.job.seed >> 32) as u32, purpose.stream(site)]
+        fields![self.job.seed as u32, (self.job.seed >> 32) as u32, purpose.stream(site), self.job.share]
     }
 
     fn gather(&self, Gather { images, set, normalisation, output }: Gather) -> Launch {
@@ -135,21 +137,15 @@ impl Lowering {
         self.by_runs("pointwise", "dropout", output, fields)
     }
 
-    fn update(&self, update: Update) -> Launch {
-        let Update { optimizer, weights, gradients, decayed, rounded, .. } = update;
-        let [first_share, second_share, memory_share] = optimizer.decay_rates.map(|decay| 1.0 - decay);
-        let fields = fields![
-            fields![self.feed, Field::Arrivals, gradients, weights, rounded],
-            fields![update.first, update.second, update.peak, update.velocity, update.rate_memory],
-            fields![weights.len, decayed, first_share, second_share, memory_share],
-            fields![optimizer.delta, optimizer.momentum, optimizer.weight_decay],
-        ];
-        let blocks = weights.len.div_ceil(4 * BLOCK).clamp(1, self.resident_blocks());
-        Launch { arrival_counters: 1, ..Launch::new("optimizer", "update", blocks, fields) }
+    fn combine(&self, combine: Combine) -> Launch {
+        let (kernel, own, lasting, weight) = match combine {
+            Combine::Rewind { values, kept } => ("rewind_pass", Some(values), Some(kept), 1.0),
+            Combine::Add { values, sums, weight } => ("add_pass", Some(values), Some(sums), weight),
+            Combine::File { own, all } => ("file_pass", Some(own), Some(all), 1.0),
+            Combine::Next => ("next_pass", None, None, 1.0),
+        };
+        let elements = own.map_or(1, |own| own.len);
+        let fields = fields![self.feed.state, self.job.share, own, lasting, elements, weight];
+        Launch::new("combine", kernel, elements.div_ceil(4 * BLOCK), fields)
     }
-}
-
-fn settle(Settle { weights, velocity, momentum, settled, rounded }: Settle) -> Launch {
-    let fields = fields![weights, velocity, settled, rounded, weights.len, momentum];
-    Launch::new("optimizer", "settle", weights.len.div_ceil(4 * BLOCK), fields)
 }

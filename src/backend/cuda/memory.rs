@@ -84,3 +84,12 @@ impl Memory {
         }?)
     }
 }
+
+impl Drop for Memory {
+    /// The pool gives freed memory back to the card only at the next synchronisation.
+    fn drop(&mut self) {
+        self.uploader = None;
+        self.allocations.clear();
+        self.stream.context().record_err(self.stream.synchronize());
+    }
+}

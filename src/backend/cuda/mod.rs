@@ -1,5 +1,6 @@
 //! Executes a plan on an NVIDIA GPU: each instruction becomes a few launches, and each phase one graph.
 
+mod branches;
 mod code;
 mod conv;
 #[cfg(test)]
@@ -10,10 +11,13 @@ mod gpu;
 mod graph;
 mod head;
 mod launch;
+mod link;
 mod loss;
 mod lower;
 mod memory;
+mod nccl;
 mod norm;
+mod optimizer;
 mod patches;
 mod product;
 mod schedule;
@@ -26,6 +30,8 @@ mod upload;
 pub use executor::CudaExecutor;
 pub use gpu::{Card, Gpu};
 pub use graph::Untimed;
+pub use link::Link;
+pub use nccl::nccl_release;
 pub use product::{Choice, Product, Variant};
 pub use tiles::Kernels;
 pub use tuning::{Tuned, Tuner, serve_tuner};

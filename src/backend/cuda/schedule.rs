@@ -1,55 +1,79 @@
-//! Puts the weight gradients on a second branch of a graph, beside the chain of data gradients.
+//! Puts the weight gradients on a second branch of a graph, beside the chain of data gradients, and adding
+//! them up over batches and ranks on a third.
 //!
-//! Each starts after all that comes before it on the main branch. The main branch waits for it only where
-//! it would touch the same bytes, so the result is that of one instruction after another, in any placement.
+//! Each starts after all that comes before it on the main branch. Another branch waits for it only where it
+//! would touch the same bytes, so the result is that of one instruction after another, in any placement.
 
 use std::ops::Range;
 
-use crate::tape::instruction::Instruction;
-use crate::tape::{Buffer, Plan};
+use crate::tape::instruction::{Combine, Exchange, Instruction};
+use crate::tape::{Buffer, Phase, Plan};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Branch {
     Main,
     Side,
+    /// It has every collective, which keeps them in one order on all ranks.
+    Sums,
 }
 
 impl Branch {
+    pub const ALL: [Self; 3] = [Self::Main, Self::Side, Self::Sums];
+
     pub fn of(instruction: &Instruction) -> Self {
-        if matches!(instruction, Instruction::ConvWeightGradient(_)) { Self::Side } else { Self::Main }
+        match instruction {
+            Instruction::ConvWeightGradient(_) => Self::Side,
+            Instruction::Combine(Combine::Add { .. }) | Instruction::Exchange(_) => Self::Sums,
+            _ => Self::Main,
+        }
     }
 }
 
 /// Each holds an instruction's position in the plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
-    Main(usize),
-    /// Runs on the side branch, after everything so far on both.
-    Fork(usize),
-    /// The main branch waits for the side branch, up to and including this instruction.
-    Join(usize),
+    /// Runs after everything so far on its own branch and on the main one.
+    Run(Branch, usize),
+    /// The branch waits for another, up to and including this instruction.
+    Join(Branch, usize),
 }
 
 /// It ends with the branches joined.
-pub fn schedule(plan: &Plan, span: Range<usize>) -> Vec<Step> {
+pub fn schedule(plan: &Plan, phase: Phase) -> Vec<Step> {
     let mut steps = Vec::new();
-    let mut running: Vec<(usize, Vec<Access>)> = Vec::new();
-    for (index, instruction) in span.clone().zip(&plan.instructions()[span]) {
-        let own = accesses(plan, instruction);
-        if Branch::of(instruction) == Branch::Side {
-            steps.push(Step::Fork(index));
-            running.push((index, own));
-            continue;
+    // For each branch, what the main one has not waited for.
+    let mut running: [Vec<(usize, Vec<Access>)>; Branch::ALL.len()] = Default::default();
+    for (index, instruction) in plan.work(phase) {
+        let (branch, own) = (Branch::of(instruction), accesses(plan, instruction));
+        let clashes = |theirs: &[Access]| {
+            needs_the_counters(instruction)
+                || theirs.iter().any(|it| own.iter().any(|own| own.clashes_with(it)))
+        };
+        for other in Branch::ALL.into_iter().filter(|&other| other != branch) {
+            let theirs = &mut running[other as usize];
+            let Some(last) = theirs.iter().rposition(|(_, theirs)| clashes(theirs)) else { continue };
+            steps.push(Step::Join(branch, theirs[last].0));
+            if branch == Branch::Main {
+                theirs.drain(..=last);
+            }
         }
-        let clashes = |theirs: &[Access]| theirs.iter().any(|it| own.iter().any(|own| own.clashes_with(it)));
-        if let Some(last) = running.iter().rposition(|(_, theirs)| clashes(theirs)) {
-            steps.push(Step::Join(running[last].0));
-            running.drain(..=last);
+        steps.push(Step::Run(branch, index));
+        if branch != Branch::Main {
+            running[branch as usize].push((index, own));
         }
-        steps.push(Step::Main(index));
     }
-    steps.extend(running.last().map(|&(index, _)| Step::Join(index)));
+    steps.extend(running.iter().filter_map(|left| Some(Step::Join(Branch::Main, left.last()?.0))));
     steps
+}
+
+/// Every branch reads the counters and may mark the step failed. These move them, or read the mark.
+fn needs_the_counters(instruction: &Instruction) -> bool {
+    matches!(
+        instruction,
+        Instruction::Update(_)
+            | Instruction::Combine(Combine::Next)
+            | Instruction::Exchange(Exchange::Largest(_))
+    )
 }
 
 struct Access {
@@ -65,8 +89,7 @@ impl Access {
     }
 }
 
-/// The feed is left out: a backward pass only marks the step failed there, which both branches do alike, and
-/// the update that reads the mark waits for every gradient.
+/// The feed is left to [`needs_the_counters`].
 fn accesses(plan: &Plan, instruction: &Instruction) -> Vec<Access> {
     let only_read = only_read(instruction);
     let access = |buffer: Buffer| {
@@ -95,15 +118,16 @@ fn only_read(instruction: &Instruction) -> Vec<Option<Buffer>> {
 mod tests {
     use super::*;
     use crate::tape::{
-        Job, Layer, Objective, Optimizer, OptimizerKind, Phase, Placement, Precision, Shape, Tape, Window,
+        Job, Layer, Objective, Optimizer, OptimizerKind, Placement, Precision, Rank, Shape, Share, Tape,
+        Window,
     };
 
-    /// For each weight gradient of a chain of layers, how many instructions run beside it.
-    fn overlaps(placement: Placement, phase: Phase) -> Vec<usize> {
+    /// Of a chain of six layers.
+    fn plan(channels: usize, placement: Placement, share: Share) -> Plan {
         let mut tape = Tape::new();
-        let mut x = tape.variable(Shape::new(8, 8, 16));
+        let mut x = tape.variable(Shape::new(8, 8, channels));
         for layer in 0..6 {
-            x = tape.conv(x, Layer::new(format!("conv{layer}"), 32), Window::centred(3, 1));
+            x = tape.conv(x, Layer::new(format!("conv{layer}"), 2 * channels), Window::centred(3, 1));
             x = tape.mfm(x);
         }
         let job = Job {
@@ -114,23 +138,43 @@ mod tests {
             images: None,
             seed: 0,
             placement,
+            share,
         };
-        let plan = Plan::new(&tape.finish(x, x).unwrap(), &job, crate::tape::Target::Gpu).unwrap();
-        let steps = schedule(&plan, plan.span(phase));
-        let beside = |(position, step): (usize, &Step)| {
-            let &Step::Fork(forked) = step else { return None };
-            let join = steps.iter().position(|it| matches!(it, &Step::Join(joined) if joined >= forked));
-            Some(steps[position..join.unwrap()].iter().filter(|it| matches!(it, Step::Main(_))).count())
+        Plan::new(&tape.finish(x, x).unwrap(), &job, crate::tape::Target::Gpu).unwrap()
+    }
+
+    /// For each instruction on the branch, how many run on the main one before that waits for it.
+    fn overlaps(plan: &Plan, phase: Phase, branch: Branch) -> Vec<usize> {
+        let steps = schedule(plan, phase);
+        let beside = |(position, step): (usize, &Step)| match *step {
+            Step::Run(own, forked) if own == branch => {
+                let covers =
+                    |joined: usize| joined >= forked && Branch::of(&plan.instructions()[joined]) == branch;
+                let before = steps[position..]
+                    .iter()
+                    .take_while(|it| !matches!(it, &&Step::Join(Branch::Main, it) if covers(it)));
+                Some(before.filter(|it| matches!(it, Step::Run(Branch::Main, _))).count())
+            }
+            _ => None,
         };
         steps.iter().enumerate().filter_map(beside).collect()
     }
 
     #[test]
     fn the_main_branch_waits_only_to_reuse_memory_or_to_update() {
+        let overlaps = |placement, phase| overlaps(&plan(16, placement, Share::WHOLE), phase, Branch::Side);
         for phase in [Phase::Backward, Phase::Step] {
             assert_eq!(overlaps(Placement::Separate, phase), [6, 5, 4, 3, 2, 1]);
             let shared = overlaps(Placement::Arena, phase);
             assert!(shared[..5].iter().all(|&beside| beside >= 2) && shared[1] < 5, "{shared:?}");
         }
+    }
+
+    #[test]
+    fn buckets_are_sent_while_the_backward_pass_runs_and_only_in_the_last_pass() {
+        // A layer has 2.7 MB of filters, so three buckets precede the biases' and the flag.
+        let plan = plan(192, Placement::Arena, Share { batches: 2, rank: Some(Rank { index: 0, count: 2 }) });
+        assert_eq!(overlaps(&plan, Phase::Step, Branch::Sums), [5, 3, 1, 1, 0]);
+        assert_eq!(overlaps(&plan, Phase::Pass, Branch::Sums), [0; 0]);
     }
 }

@@ -11,6 +11,7 @@ pub fn gather(
     samples: &[Sample],
     seed: u64,
     step: u32,
+    first_sample: usize,
 ) -> Tensor {
     let stored = set.stored;
     let source = |position: usize, shift: i16, side: usize, stored_side: usize| {
@@ -24,7 +25,7 @@ pub fn gather(
         let pixel = (sample.image as usize * stored.height + row) * stored.width + column;
         let clean = f64::from(images[pixel * stored.channels + c]) / 255.0;
 
-        let words = noise_words(seed, step, (n * input.height + y) * input.width + x);
+        let words = noise_words(seed, step, ((first_sample + n) * input.height + y) * input.width + x);
         match sample.noise() {
             Noise::Clean => clean,
             Noise::Gaussian => {

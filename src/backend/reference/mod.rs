@@ -11,6 +11,7 @@ mod optimizer;
 mod pass;
 pub(crate) mod rescale;
 mod select;
+mod share;
 
 use std::collections::HashMap;
 
@@ -24,6 +25,7 @@ pub use norm::Moments;
 use optimizer::OptimizerState;
 pub use pass::{Partials, Pass};
 pub use select::Overruled;
+pub use share::Combined;
 
 /// A batch of activations or of their gradients: sample, row, column, channel.
 pub type Tensor = Array4<f64>;
@@ -41,6 +43,8 @@ pub struct Reference {
     pub centres: Centres,
     /// The steps taken so far. It keys the random numbers.
     pub step: u32,
+    /// The position in the step of the batch's first sample, which keys them too.
+    first_sample: usize,
     images: Vec<u8>,
     optimizer: OptimizerState,
 }
@@ -69,6 +73,7 @@ impl Reference {
             output_gradient: None,
             centres: Centres::new(network.classes(), network.shape(network.embedding()).channels),
             step: 0,
+            first_sample: 0,
             images: images.to_vec(),
             optimizer: OptimizerState::default(),
         }
@@ -76,17 +81,26 @@ impl Reference {
 
     /// A pass that holds the batch's inputs and has computed nothing yet.
     pub fn begin<'a>(&'a self, samples: &[Sample], weights: &'a [Vec<f64>], training: bool) -> Pass<'a> {
-        let Self { network, job, step, .. } = self;
+        let &Self { ref network, ref job, step, first_sample, .. } = self;
         let mut values = self.variables.clone();
         if let Some(image) = network.values().find(|&value| network.op(value) == Op::Image) {
             let set = job.images.expect("a network that takes images has a job with images");
             let shape = network.shape(image);
-            let mut pixels = gather(&self.images, &set, shape, samples, job.seed, *step);
+            let mut pixels = gather(&self.images, &set, shape, samples, job.seed, step, first_sample);
             let Normalisation { mean, deviation } = network.normalisation();
             pixels.indexed_iter_mut().for_each(|((.., c), pixel)| *pixel = (*pixel - mean[c]) / deviation[c]);
             values.insert(image, pixels);
         }
-        Pass { network, weights, training, seed: job.seed, step: *step, values, routes: HashMap::new() }
+        Pass {
+            network,
+            weights,
+            training,
+            seed: job.seed,
+            step,
+            first_sample,
+            values,
+            routes: HashMap::new(),
+        }
     }
 
     /// Takes the objective and its gradients, and changes nothing. A caller that passes an executor's

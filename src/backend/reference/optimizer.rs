@@ -30,6 +30,8 @@ impl OptimizerState {
         step: u32,
     ) {
         let corrections = optimizer.decay_rates.map(|decay| 1.0 - decay.powf(step.into()));
+        let norm = gradients.iter().flatten().map(|gradient| gradient * gradient).sum::<f64>().sqrt();
+        let kept = optimizer.clip.map_or(1.0, |limit| (limit / (norm + Optimizer::CLIP_EPSILON)).min(1.0));
         self.memories.resize(parameters.len(), Vec::new());
         for (index, parameter) in parameters.iter().enumerate() {
             let decay = match parameter.role {
@@ -41,7 +43,7 @@ impl OptimizerState {
             memories.resize(parameter.elements(), Memory::default());
             for ((weight, gradient), memory) in weights[index].iter_mut().zip(&gradients[index]).zip(memories)
             {
-                *weight += memory.step(optimizer, gradient + decay * *weight, rate, corrections);
+                *weight += memory.step(optimizer, kept * gradient + decay * *weight, rate, corrections);
             }
         }
     }

@@ -20,6 +20,7 @@ pub struct Pass<'a> {
     pub values: HashMap<Value, Tensor>,
     pub(super) seed: u64,
     pub(super) step: u32,
+    pub(super) first_sample: usize,
     pub(super) routes: HashMap<Value, Route>,
 }
 
@@ -186,7 +187,8 @@ impl<'a> Pass<'a> {
     fn dropout(&self, input: &Tensor, rate: f64, site: u32) -> Tensor {
         let (_, height, width, _) = input.dim();
         Tensor::from_shape_fn(input.dim(), |(n, y, x, c)| {
-            let kept = dropout_keeps(self.seed, self.step, site, (n * height + y) * width + x, c, rate);
+            let pixel = ((self.first_sample + n) * height + y) * width + x;
+            let kept = dropout_keeps(self.seed, self.step, site, pixel, c, rate);
             if kept { input[[n, y, x, c]] / (1.0 - rate) } else { 0.0 }
         })
     }

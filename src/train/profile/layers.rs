@@ -129,6 +129,7 @@ fn operation(instruction: Instruction, product: &str) -> String {
         Instruction::Scoring(_) => return "score".into(),
         Instruction::Losses(_) => return "loss".into(),
         Instruction::MoveCentres(_) => return "centres".into(),
+        Instruction::Combine(_) | Instruction::Exchange(_) => return "combine".into(),
         Instruction::Update(_) => return "update".into(),
         Instruction::Settle(_) | Instruction::Fold(_) => return "settle".into(),
     };

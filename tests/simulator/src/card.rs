@@ -23,6 +23,15 @@ pub struct Card {
     pub memory_bytes: usize,
 }
 
+/// The machine's number for each card that a process can see.
+pub fn visible_cards() -> Result<Vec<usize>> {
+    let Ok(count) = std::env::var("FACEKILN_SIM_CARDS") else { return Ok(vec![0]) };
+    let no_number = |_| Status::NoDevice.because(format!("FACEKILN_SIM_CARDS is {count:?}, not a number"));
+    let count = count.parse().map_err(no_number)?;
+    let Ok(listed) = std::env::var("CUDA_VISIBLE_DEVICES") else { return Ok((0..count).collect()) };
+    Ok(listed.split(',').map_while(|card| card.parse().ok().filter(|&card| card < count)).collect())
+}
+
 impl Card {
     pub fn from_environment() -> Result<Self> {
         let arch = std::env::var_os("FACEKILN_SIM_ARCH").unwrap_or("90".into());
@@ -53,6 +62,7 @@ impl Card {
             10 => 32, // warp size
             12 | 82 => REGISTERS,
             16 => self.multiprocessors,
+            20 => 0, // compute mode
             39 => self.multiprocessor_threads,
             75 => self.arch / 10,
             76 => self.arch % 10,

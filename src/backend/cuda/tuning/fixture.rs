@@ -16,8 +16,8 @@ use crate::backend::cuda::{Gpu, Kernels};
 use crate::random::{Purpose, Random};
 use crate::tape::instruction::{Activation, Conv, ConvDataGradient, ConvWeightGradient, Feed, Instruction};
 use crate::tape::{
-    Buffer, Element, Job, MemoryMap, Objective, Optimizer, OptimizerKind, Placement, Precision, StepState,
-    Storages,
+    Buffer, Element, Job, MemoryMap, Objective, Optimizer, OptimizerKind, Placement, Precision, Share,
+    StepState, Storages,
 };
 
 /// Runs back to back in one graph, so that launching it is a small part of the time.
@@ -66,6 +66,7 @@ impl Fixture {
             images: None,
             seed: 0,
             placement: Placement::Separate,
+            share: Share::WHOLE,
         };
         let feed = Feed { state, samples: nothing, rates: nothing, losses: nothing };
         let results: Vec<_> =

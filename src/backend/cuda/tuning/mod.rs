@@ -16,6 +16,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::{Choice, Gpu, Kernels, Product};
+use crate::backend::Team;
 use crate::tape::Plan;
 use cache::{Cache, Findings};
 use child::Child;
@@ -57,8 +58,21 @@ impl Tuner {
         Self { program, cache, recorded: None, report: |message| eprintln!("{message}") }
     }
 
+    /// Rank 0 chooses for all ranks with its model of card, so that its record repeats the run.
+    pub(in crate::backend) fn choose(
+        &self,
+        gpu: &Gpu,
+        plan: &Plan,
+    ) -> Result<(HashMap<Product, Choice>, Tuned)> {
+        let (team, mut own) = (Team::sharing(Some(gpu), plan.job.share), None);
+        let record =
+            team.broadcast(|| Ok(serde_json::to_vec(&own.insert(self.choose_alone(gpu, plan)).1)?))?;
+        let recorded = Some(serde_json::from_slice(&record)?);
+        Ok(own.unwrap_or_else(|| Self { recorded, ..self.clone() }.choose_alone(gpu, plan)))
+    }
+
     /// Always has an answer: what cannot be tuned gets its default among the `mma` kernels.
-    pub(in crate::backend) fn choose(&self, gpu: &Gpu, plan: &Plan) -> (HashMap<Product, Choice>, Tuned) {
+    fn choose_alone(&self, gpu: &Gpu, plan: &Plan) -> (HashMap<Product, Choice>, Tuned) {
         let (card, layers) = (gpu.model_and_build(), layers(gpu, plan));
         let cache = Cache::new(self.cache.as_deref(), &format!("{card}, driver {}", gpu.driver), self.report);
         let mut findings = cache.read();

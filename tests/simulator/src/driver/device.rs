@@ -6,19 +6,23 @@ use super::{
     CONTEXT_HANDLE, CURRENT_CONTEXT, Context, Handle, Out, Settings, check_pointer, driver, put, report,
     with_context,
 };
-use crate::card::Card;
+use crate::card::{Card, visible_cards};
 use crate::error::{Result, Status, ensure};
 
 const DRIVER_VERSION: i32 = 13000;
 
 fn card(device: i32) -> Result<Card> {
-    ensure!(device == 0, InvalidDevice, "");
+    ensure!((device as usize) < visible_cards()?.len(), InvalidDevice, "");
     driver().card.ok_or_else(|| Status::NotInitialized.because("cuInit has not been called"))
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuInit(_flags: u32) -> Status {
-    report(Card::from_environment().map(|card| driver().card = Some(card)))
+    report(Card::from_environment().and_then(|card| {
+        ensure!(!visible_cards()?.is_empty(), NoDevice, "");
+        driver().card = Some(card);
+        Ok(())
+    }))
 }
 
 #[unsafe(no_mangle)]
@@ -38,7 +42,7 @@ pub extern "C" fn cuGetErrorString(code: u32, text: Out<*const c_char>) -> Statu
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuDeviceGetCount(count: Out<i32>) -> Status {
-    report(card(0).and_then(|_| put(count, 1)))
+    report(card(0).and_then(|_| put(count, visible_cards()?.len() as i32)))
 }
 
 #[unsafe(no_mangle)]
@@ -75,8 +79,11 @@ pub extern "C" fn cuDeviceTotalMem_v2(bytes: Out<usize>, device: i32) -> Status 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuDevicePrimaryCtxRetain(context: Out<Handle>, device: i32) -> Status {
     report(card(device).and_then(|card| {
-        let settings = Settings::from_environment()?;
-        driver().context.get_or_insert_with(|| Context::new(card, settings)).references += 1;
+        let (settings, number) = (Settings::from_environment()?, visible_cards()?[device as usize]);
+        let mut driver = driver();
+        let only = driver.context.get_or_insert_with(|| Context::new(card, number, settings));
+        ensure!(only.card_number == number, NotSupported, "a process can use only one card");
+        only.references += 1;
         put(context, CONTEXT_HANDLE)
     }))
 }

@@ -2,10 +2,12 @@
 
 #![allow(non_snake_case, reason = "the names are the driver's")]
 
+mod collective;
 mod device;
 mod graph;
 mod memory;
 mod module;
+mod nccl;
 mod settings;
 mod stream;
 mod tensor_map;
@@ -19,7 +21,7 @@ use crate::card::Card;
 use crate::error::{Result, Status, ensure};
 use crate::machine::global::GlobalMemory;
 use settings::Settings;
-pub use {device::*, memory::*, module::*, stream::*, tensor_map::*};
+pub use {device::*, memory::*, module::*, nccl::*, stream::*, tensor_map::*};
 
 /// Any of the driver's opaque pointers. No two objects ever have the same one.
 pub type Handle = usize;
@@ -35,6 +37,8 @@ struct Driver {
 /// The primary context. Releasing its last reference drops everything in it, a fault included.
 struct Context {
     card: Card,
+    /// Among the cards of the machine.
+    card_number: usize,
     references: usize,
     last_handle: Handle,
     fault: Option<Status>,
@@ -103,9 +107,10 @@ fn check_pointer<T>(pointer: *const T) -> Result {
 }
 
 impl Context {
-    fn new(card: Card, settings: Settings) -> Self {
+    fn new(card: Card, card_number: usize, settings: Settings) -> Self {
         Self {
             card,
+            card_number,
             references: 0,
             last_handle: CONTEXT_HANDLE,
             fault: None,

@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
+use super::collective::Collective;
 use super::graph::{Node, schedule};
 use super::{Context, Handle, Out, find, put, remove, report, with_context};
 use crate::error::{Result, Status, ensure, fail};
@@ -16,6 +17,7 @@ pub(super) enum Work {
     Launch(Launch),
     Fill { address: u64, value: u8, bytes: usize },
     Copy { to: u64, from: u64, bytes: usize },
+    Collective(Collective),
 }
 
 pub(super) struct Capture {
@@ -71,6 +73,10 @@ impl Streams {
         let Some(position) = find(&mut self.streams, stream)? else { return Ok(()) };
         let origin = self.captures[&position.capture].origin;
         self.forbid_captures(call, |capture| capture.origin == origin)
+    }
+
+    pub(super) fn is_capturing(&mut self, stream: Handle) -> Result<bool> {
+        Ok(find(&mut self.streams, stream)?.is_some())
     }
 
     fn invalidate(&mut self, capture: Handle, status: Status, message: &str) -> Result {
@@ -149,13 +155,17 @@ impl Context {
                 thread::park();
             },
             Work::Launch(ref launch) => {
-                // As on hardware, the launch succeeds and every later call reports the fault.
-                let status = report(launch.run(&self.memory, self.settings.counts_file.as_deref()));
-                self.fault = (status != Status::Success).then_some(status);
-                Ok(())
+                self.note_fault(launch.run(&self.memory, self.settings.counts_file.as_deref()))
             }
+            Work::Collective(ref collective) => self.note_fault(collective.run(&self.memory)),
         };
         outcome.map_err(|error| Status::InvalidValue.because(error.message))
+    }
+
+    /// As on hardware, the launch succeeds and every later call reports the fault.
+    fn note_fault(&mut self, outcome: Result) -> Result {
+        self.fault = Some(report(outcome)).filter(|&status| status != Status::Success);
+        Ok(())
     }
 }
 
