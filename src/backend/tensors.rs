@@ -38,6 +38,15 @@ pub struct HostTensor {
     pub values: Vec<f32>,
 }
 
+impl HostTensor {
+    fn check(&self, name: &str) -> Result<()> {
+        let Self { dimensions, values } = self;
+        let is_whole = values.len() == dimensions.iter().product::<usize>();
+        ensure!(is_whole, "its tensor {name:?} is not {dimensions:?}");
+        Ok(())
+    }
+}
+
 impl<T> Default for Named<T> {
     fn default() -> Self {
         Self(BTreeMap::new())
@@ -87,8 +96,8 @@ impl NamedTensors {
 
     /// Removes a tensor, which has to be there with these dimensions.
     pub fn take(&mut self, name: &str, dimensions: &[usize]) -> Result<Vec<f32>> {
-        self.fetch(name)?;
-        Ok(self.remove(name, dimensions, |tensor| &tensor.dimensions)?.values)
+        let tensor = self.remove(name, dimensions, |tensor| &tensor.dimensions)?;
+        tensor.check(name).map(|()| tensor.values)
     }
 
     /// Like [`Self::take`], for weights.
@@ -105,12 +114,8 @@ impl Tensors for NamedTensors {
     }
 
     fn fetch(&self, name: &str) -> Result<Cow<'_, [f32]>> {
-        let HostTensor { dimensions, values } = self.get(name)?;
-        ensure!(
-            values.len() == dimensions.iter().product::<usize>(),
-            "its tensor {name:?} is not {dimensions:?}"
-        );
-        Ok(values.into())
+        let tensor = self.get(name)?;
+        tensor.check(name).map(|()| Cow::from(&tensor.values))
     }
 }
 
