@@ -1,15 +1,29 @@
-"""MXNet's RecordIO, for the benchmarks: a writer, and a PyTorch-style set that reads it."""
+"""Writes generated faces as MXNet's RecordIO. The other benchmarks use its writer and its reader.
 
-import io
+    recordio.py FOLDER PEOPLE IMAGES_EACH
+
+Each image is a 32x32 PGM of its person's pattern under noise.
+"""
+
 import mmap
 import struct
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from PIL import Image
+import numpy as np
 
+SIDE = 32
 MAGIC = struct.pack("<I", 0xCED7230A)
 HEADER = struct.Struct("<IfQQ")
+
+
+def faces(people: int, images_each: int) -> Iterator[tuple[int, bytes]]:
+    random = np.random.default_rng(0)
+    for person in range(people):
+        pattern = random.integers(0, 224, (4, 4), np.uint8).repeat(SIDE // 4, 0).repeat(SIDE // 4, 1)
+        for image in pattern + random.integers(0, 32, (images_each, SIDE, SIDE), np.uint8):
+            yield person, f"P5 {SIDE} {SIDE} 255\n".encode() + image.tobytes()
 
 
 def write_records(folder: Path, images: Iterable[tuple[int, bytes]]) -> None:
@@ -40,5 +54,5 @@ class Records:
         return self.prepare(self.bytes[start + HEADER.size : start + length]), int(label)
 
 
-def open_image(encoded: bytes) -> Image.Image:
-    return Image.open(io.BytesIO(encoded))
+if __name__ == "__main__":
+    write_records(Path(sys.argv[1]), faces(int(sys.argv[2]), int(sys.argv[3])))

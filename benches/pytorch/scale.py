@@ -2,8 +2,8 @@
 
     scale.py target/release/facekiln [--images 100000 1000000] [--folders] [train's flags]
 
-A set has ten images a person, each a 32x32 PGM of that person's pattern under noise. Memory is the peak of
-the process's anonymous pages, so mapped files do not count. It needs Linux.
+A set has ten of recordio.py's images a person. Memory is the peak of the process's anonymous pages, so
+mapped files do not count. It needs Linux.
 """
 
 import argparse
@@ -14,20 +14,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-from recordio import write_records
+from recordio import SIDE, faces, write_records
 
 IMAGES_A_PERSON = 10
-SIDE = 32
 STEPS = 100
-
-
-def faces(count: int) -> Iterator[tuple[int, bytes]]:
-    random = np.random.default_rng(0)
-    for person in range(count // IMAGES_A_PERSON):
-        pattern = random.integers(0, 224, (4, 4), np.uint8).repeat(SIDE // 4, 0).repeat(SIDE // 4, 1)
-        for image in pattern + random.integers(0, 32, (IMAGES_A_PERSON, SIDE, SIDE), np.uint8):
-            yield person, f"P5 {SIDE} {SIDE} 255\n".encode() + image.tobytes()
 
 
 def write_folders(folder: Path, images: Iterator[tuple[int, bytes]]) -> None:
@@ -71,7 +61,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             data, pack, run = (Path(scratch, name) for name in ("set", "set.pack", "run"))
             data.mkdir()
-            (write_folders if options.folders else write_records)(data, faces(count))
+            (write_folders if options.folders else write_records)(
+                data, faces(count // IMAGES_A_PERSON, IMAGES_A_PERSON)
+            )
             train: list[str | Path] = ["train", data, "--out", run, "--steps", str(STEPS), *flags]
             commands: list[list[str | Path]] = [["inspect", data], ["pack", data, "--out", pack], train]
             for command in commands:

@@ -19,7 +19,7 @@ from typing import Any, cast
 
 import torch
 from PIL import Image
-from recordio import Records, open_image, write_records
+from recordio import Records, write_records
 from torch.utils.data import DataLoader, Dataset
 from torchvision.io import ImageReadMode, decode_jpeg
 from torchvision.transforms.v2 import functional
@@ -40,7 +40,7 @@ def decoders(side: int, channels: int) -> dict[str, Callable[[bytes], object]]:
     """Bytes stay bytes, and grey comes straight from the JPEG's luma, which is the quickest way."""
 
     def pillow(encoded: bytes) -> object:
-        image = open_image(encoded)
+        image = Image.open(io.BytesIO(encoded))
         if channels == 1:
             image.draft("L", image.size)
         return functional.pil_to_tensor(image.resize((side, side), Image.Resampling.BILINEAR))
