@@ -80,6 +80,7 @@ def summary(part: Part) -> str:
         [job, *(figure(forced.get((job, family)), ",.0f") for family in KERNELS)]
         for job in sorted({*close_jobs(part), *(job for job, _ in forced)})
     )
+    at_scale = {row["name"]: row["images_per_second"] for row in measured(part, "scale")}
     return "".join(
         [
             f"# facekiln on {part.device}\n",
@@ -94,6 +95,11 @@ def summary(part: Part) -> str:
                 "Accuracy by seed",
                 "Model, bf16, f32, bf16's mean against f32's range",
                 accuracies(part, runs),
+            ),
+            table(
+                "lmrn at batch 512, from a pack",
+                "Images a second with 79077 classes streamed, With 40 classes resident, Ratio",
+                [side_by_side(at_scale.get("streamed"), at_scale.get("resident"), 1)],
             ),
             table("Images a second by family of kernels", ", ".join(["Job", *KERNELS]), by_family),
         ]

@@ -72,7 +72,9 @@ pub fn run(arguments: Arguments, global: &Global) -> Result<(), Failure> {
     }?;
     match embedded.unreadable.len() {
         0 => Ok(()),
-        count => Err(anyhow!("{count} of the {} images cannot be read", images.len()).into()),
+        count => {
+            Err(anyhow!("{count} of the {} images cannot be read", count + embedded.indices.len()).into())
+        }
     }
 }
 

@@ -69,6 +69,9 @@ pub fn run(arguments: Arguments, global: &Global) -> Result<(), Failure> {
     if !is_pack(&out) && out.metadata().is_ok_and(|found| found.len() > 0 || !found.is_file()) {
         Err(anyhow!("{out:?} is already there, and is no pack: give another --out"))?;
     }
+    if out.canonicalize().is_ok_and(|out| data.canonicalize().is_ok_and(|data| data == out)) {
+        Err(anyhow!("{out:?} is the set itself: give another --out"))?;
+    }
 
     let signals = Signals::default();
     let packed = with_bar("packing", |progress| {
@@ -86,7 +89,7 @@ pub fn run(arguments: Arguments, global: &Global) -> Result<(), Failure> {
         Ok((summary.context("nothing was packed")?, images.ignored))
     });
     signals.obey();
-    let (PackSummary { images, classes, bytes, unreadable }, ignored) = packed?;
+    let (PackSummary { images, classes, bytes, template, fit, unreadable }, ignored) = packed?;
     note_clutter(&ignored);
     note_left_out(&unreadable);
 
@@ -95,12 +98,10 @@ pub fn run(arguments: Arguments, global: &Global) -> Result<(), Failure> {
         let summary = json!({ "images": images, "classes": classes, "unreadable": unreadable, "bytes": bytes, "out": out });
         return Ok(print_json(&summary)?);
     }
-    let serves = match is_fitted {
-        true => format!("for {} at {}", settings.architecture.model, settings.architecture.input),
-        false => "at their own size, for any model".into(),
-    };
+    let aligned = template.map(|template| format!(" aligned to {template}")).unwrap_or_default();
+    let resized = fit.map(|fit| format!(", resized for an input of {}", fit.input)).unwrap_or_default();
     Ok(print(format!(
-        "packed {images} images of {classes} people {serves}: {} in {out:?}",
+        "packed {images} images of {classes} people{aligned}{resized}: {} in {out:?}",
         HumanBytes(bytes)
     ))?)
 }

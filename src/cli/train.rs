@@ -193,8 +193,7 @@ fn train(
         return trainer.run_saving(saving, |_| Ok(()), |_, _| Ok(())).map(|_| None);
     };
     earlier.iter().try_for_each(|earlier| earlier.check_images(&data, trainer.split()))?;
-    if let Some(mut verifier) = tests.load(device, precision, &settings, &network, &data)? {
-        verifier.doubts.iter().for_each(|doubt| note(format!("warning: --verify: {doubt}")));
+    if let Some(mut verifier) = tests.load(device, precision, &settings, &network, &data, |it| note(it))? {
         trainer.verify_with(settings.verify_every(), move |weights, step| verifier.score(weights, step));
     }
     describe(&settings, &data, &trainer);

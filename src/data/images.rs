@@ -52,6 +52,7 @@ impl Images {
             all.items.extend(items.into_iter().map(|item| Item { store: all.stores.len(), ..item }));
             all.stores.extend(stores);
             all.ignored.files.extend(ignored.files);
+            all.ignored.unreadable.extend(ignored.unreadable);
         }
         Ok(all)
     }
@@ -184,7 +185,7 @@ impl Images {
     }
 
     /// Fails if their pack cannot serve `framing`, and else gives that the pack's alignment.
-    pub(super) fn settle(&self, framing: Framing) -> Result<Framing> {
+    pub(crate) fn settle(&self, framing: Framing) -> Result<Framing> {
         self.pack_of_first().map_or(Ok(()), |pack| pack.check_framing(framing))?;
         Ok(Framing { alignment: framing.alignment.or(self.template()), ..framing })
     }

@@ -31,7 +31,7 @@ impl<'a> Loaded<'a> {
             Content::Record(record) => Form::Encoded(record.image()?),
             Content::Encoded(bytes) => Form::Encoded(bytes.into()),
             Content::Pixels(image) => Form::Decoded(image),
-            Content::Packed(packed) => Form::Packed(packed),
+            Content::Packed(packed) => packed.check_unchanged().map(|()| Form::Packed(packed))?,
         };
         let new_origin = |checksum: u64, photo: Option<u64>, size| Origin {
             name: entry.name.clone(),

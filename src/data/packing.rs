@@ -28,6 +28,9 @@ pub struct PackSummary {
     pub images: usize,
     pub classes: usize,
     pub bytes: u64,
+    /// What the images are aligned to, and what they are resized for.
+    pub template: Option<Template>,
+    pub fit: Option<Framing>,
     /// They are left out.
     pub unreadable: Vec<Unreadable>,
 }
@@ -76,7 +79,7 @@ impl Images {
         }
         Unreadable::check(&unreadable, images, images)?;
         let (classes, bytes) = writer.finish()?;
-        Ok(PackSummary { images, classes, bytes, unreadable })
+        Ok(PackSummary { images, classes, bytes, template, fit, unreadable })
     }
 
     fn packable(

@@ -1,6 +1,6 @@
 //! From images to embeddings, a few batches at a time.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use ndarray::{Array2, ArrayView1};
 use rayon::prelude::*;
 
@@ -111,11 +111,48 @@ impl Embedder {
         self.session.set_weights(&weights[..self.session.plan().layouts().len()])
     }
 
-    /// Says by the first readable image what [`Self::embed`] would: it fails, or may return a doubt.
-    pub(super) fn check(&self, images: &Images) -> Result<Option<String>> {
-        let first = (0..images.len()).find_map(|index| images.picture(index, Some(self.template)).ok());
-        let (_, origin) = first.context("none of its images can be read")?;
-        self.check_alignment(images, &origin).map(|()| self.doubt(images, &[origin]))
+    /// Fails where [`Self::embed`] would, and else returns the same with rows of no width. It only decodes.
+    pub(super) fn rehearse(&self, images: &Images) -> Result<Embedded> {
+        let decode = |index| images.picture(index, Some(self.template)).map(|(_, origin)| origin);
+        let mut embedded = self.start(images)?;
+        self.sort(images, 0, (0..images.len()).into_par_iter().map(decode).collect(), &mut embedded)?;
+        let (rows, doubt) =
+            (Array2::zeros((embedded.indices.len(), 0)), self.doubt(images, &embedded.origins));
+        Ok(Embedded { rows, doubt, ..embedded })
+    }
+
+    /// The result before any image is read.
+    fn start(&self, images: &Images) -> Result<Embedded> {
+        images.settle(Framing { alignment: Some(self.template), ..self.framing })?;
+        let unreadable = images.ignored.unreadable.clone();
+        Ok(Embedded {
+            rows: Array2::default((0, 0)),
+            indices: vec![],
+            origins: vec![],
+            unreadable,
+            doubt: None,
+        })
+    }
+
+    /// Adds what became of the images from number `first` on.
+    fn sort(
+        &self,
+        images: &Images,
+        first: usize,
+        results: Vec<Result<Origin, Unreadable>>,
+        embedded: &mut Embedded,
+    ) -> Result<()> {
+        for (index, result) in (first..).zip(results) {
+            match result {
+                Ok(origin) => {
+                    self.check_alignment(images, &origin)?;
+                    embedded.indices.push(index);
+                    embedded.origins.push(origin);
+                }
+                Err(image) => embedded.unreadable.push(image),
+            }
+        }
+        Ok(())
     }
 
     /// Fails on an image that is not aligned, if the model's training images were.
@@ -132,24 +169,15 @@ impl Embedder {
         };
         let mut values = Vec::new();
         values.try_reserve_exact(images.len() * self.width)?;
-        let (mut indices, mut origins, mut unreadable) = (vec![], vec![], images.ignored.unreadable.clone());
+        let mut embedded = self.start(images)?;
         let mut next = frame(0);
         for start in (0..images.len()).step_by(ahead) {
             let Framed { pixels, origins: results } = std::mem::take(&mut next);
-            let first = indices.len();
-            for (index, result) in (start..).zip(results) {
-                match result {
-                    Ok(origin) => {
-                        self.check_alignment(images, &origin)?;
-                        indices.push(index);
-                        origins.push(origin);
-                    }
-                    Err(image) => unreadable.push(image),
-                }
-            }
+            let first = embedded.indices.len();
+            self.sort(images, start, results, &mut embedded)?;
             rayon::in_place_scope(|scope| {
                 scope.spawn(|_| next = frame(start + ahead));
-                indices[first..].chunks(batch).try_for_each(|part| {
+                embedded.indices[first..].chunks(batch).try_for_each(|part| {
                     let own = part.iter().map(|index| &pixels[(index - start) * size..][..size]);
                     values.extend(self.run(&own.collect::<Vec<_>>().concat(), views)?);
                     progress(part[part.len() - 1] + 1, images.len());
@@ -157,11 +185,11 @@ impl Embedder {
                 })
             })?;
         }
-        let rows = Array2::from_shape_vec((indices.len(), self.width), values)?;
-        for (row, origin) in rows.rows().into_iter().zip(&origins) {
+        let rows = Array2::from_shape_vec((embedded.indices.len(), self.width), values)?;
+        for (row, origin) in rows.rows().into_iter().zip(&embedded.origins) {
             ensure!(row.dot(&row).is_finite(), "the model overflows on {:?}", origin.name);
         }
-        Ok(Embedded { rows, doubt: self.doubt(images, &origins), indices, origins, unreadable })
+        Ok(Embedded { rows, doubt: self.doubt(images, &embedded.origins), ..embedded })
     }
 
     /// `pixels` has at most a batch of images.

@@ -8,7 +8,7 @@ use anyhow::Result;
 use ndarray::Axis;
 
 use super::{Embedded, nearest_classes};
-use crate::data::{Images, Origin};
+use crate::data::{Dataset, Images, Origin};
 use crate::files::SavedModel;
 use crate::train::RunFolder;
 
@@ -67,6 +67,15 @@ impl Trained {
         let are_numbers = model.classes.iter().enumerate().all(|(row, name)| *name == row.to_string());
         let names = model.classes.iter().filter(|_| !are_numbers).map(|name| name.as_str().into());
         Self { names: names.collect(), ..Self::default() }
+    }
+
+    /// From the set of a run that is under way.
+    pub(super) fn on(data: &Dataset) -> Self {
+        let names: Vec<Arc<str>> = data.classes.iter().map(|name| name.as_str().into()).collect();
+        let images = data.origins.iter().zip(&data.labels);
+        let images =
+            images.map(|(origin, &label)| (origin.checksum, (Arc::clone(&names[label]), true))).collect();
+        Self { names: names.into_iter().collect(), images, has_record: false }
     }
 
     /// Returns whether the run in `folder` has a record of its images.

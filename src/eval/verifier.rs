@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 
-use super::{Embedder, Pairs, Views};
+use super::{Embedder, Pairs, Trained, Views};
 use crate::backend::Device;
 use crate::data::Dataset;
 use crate::files::SavedModel;
@@ -29,10 +29,11 @@ impl Tests {
             }
             Ok((file.clone(), pairs))
         };
-        files.iter().map(read).collect::<Result<_>>().map(Self)
+        files.iter().map(read).collect::<Result<_>>().map(Self).context("cannot use --verify")
     }
 
-    /// Takes the device's memory now, and fails now on images that the model would refuse. `None` without a file.
+    /// Takes the device's memory now, and fails now on a file that could not be scored. `None` without a file.
+    /// `warn` hears why a score may mislead, and later why one is missing.
     pub fn load(
         self,
         device: &Device,
@@ -40,6 +41,7 @@ impl Tests {
         settings: &Settings,
         network: &Network,
         data: &Dataset,
+        warn: fn(&str),
     ) -> Result<Option<Verifier>> {
         if self.0.is_empty() {
             return Ok(None);
@@ -56,13 +58,23 @@ impl Tests {
             threshold: None,
         };
         let embedder = Embedder::new(device, &model, Some(precision))?;
-        let mut doubts = Vec::new();
+        let trained = Trained::on(data);
         for (file, pairs) in &self.0 {
-            let advice = || format!("cannot score {file:?}, whose landmarks go in --verify-landmarks");
-            doubts.extend(embedder.check(&pairs.images).with_context(advice)?);
-            doubts.extend(pairs.images.ignored.unreadable.iter().map(ToString::to_string));
+            // The embedder's advice names the flags of `eval`.
+            let reworded = |advice: String| {
+                let advice = advice.replace("--landmarks", "--verify-landmarks");
+                format!("--verify {file:?}: {}", advice.split(", or --aligned").next().unwrap_or_default())
+            };
+            let embedded = embedder.rehearse(&pairs.images).and_then(|it| pairs.verify(&it).map(|_| it));
+            let embedded = embedded.map_err(|error| anyhow!(reworded(format!("{error:#}"))))?;
+            let left_out = embedded.unreadable.iter().map(|image| format!("leaving out {image}"));
+            let doubts =
+                [embedded.doubt.clone(), pairs.overlap(&trained, &embedded).warning()].into_iter().flatten();
+            for doubt in left_out.chain(doubts) {
+                warn(&format!("warning: {}", reworded(doubt)));
+            }
         }
-        Ok(Some(Verifier { embedder, tests: self, doubts }))
+        Ok(Some(Verifier { embedder, tests: self, warn }))
     }
 }
 
@@ -70,22 +82,24 @@ impl Tests {
 pub struct Verifier {
     embedder: Embedder,
     tests: Tests,
-    /// Why a score may mislead: images that are missing, or do not look aligned.
-    pub doubts: Vec<String>,
+    warn: fn(&str),
 }
 
 impl Verifier {
+    /// A file that can no longer be scored is passed over, since stopping would lose the run's work.
     pub fn score(&mut self, weights: &Weights, step: usize) -> Result<Vec<Verified>> {
-        self.embedder.set_weights(weights)?;
-        let files: Vec<&PathBuf> = self.tests.0.iter().map(|(file, _)| file).collect();
+        let Self { embedder, tests: Tests(tests), warn } = self;
+        embedder.set_weights(weights)?;
         let score = |(file, pairs): &(PathBuf, Pairs)| {
-            let embedded = self.embedder.embed(&pairs.images, Views::WithMirror, &|_, _| {});
-            let result = embedded
-                .and_then(|it| pairs.verify(&it))
-                .with_context(|| format!("cannot score {file:?}"))?;
-            let has_twin = files.iter().filter(|other| other.file_stem() == file.file_stem()).count() > 1;
+            let result =
+                embedder.embed(&pairs.images, Views::WithMirror, &|_, _| {}).and_then(|it| pairs.verify(&it));
+            let result = result
+                .inspect_err(|error| warn(&format!("warning: cannot score {file:?}: {error:#}")))
+                .ok()?;
+            let has_twin =
+                tests.iter().filter(|(other, _)| other.file_stem() == file.file_stem()).count() > 1;
             let name = file.file_stem().filter(|_| !has_twin).unwrap_or(file.as_os_str());
-            Ok(Verified {
+            Some(Verified {
                 step,
                 set: name.to_string_lossy().into_owned(),
                 accuracy: result.accuracy(),
@@ -93,6 +107,6 @@ impl Verifier {
                 pairs: result.scored().count(),
             })
         };
-        self.tests.0.iter().map(score).collect()
+        Ok(tests.iter().filter_map(score).collect())
     }
 }

@@ -98,6 +98,9 @@ fn packing_loses_no_file_and_leaves_no_part() {
 
     workspace.run("pack faces --out packs/set.pack --json").json();
     let first = workspace.read("packs/set.pack");
+    workspace
+        .run("pack packs/set.pack --out ./packs/set.pack --input 16x16x1")
+        .assert_ends(1, &["the set itself"]);
     (0..5).for_each(|number| workspace.write(&format!("faces/p0/{number}.jpg"), "no image"));
     workspace.run("pack faces --out packs/set.pack").assert_ends(1, &["5 of its 9 images cannot be read"]);
     assert_eq!(workspace.read("packs/set.pack"), first);

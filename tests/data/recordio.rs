@@ -57,6 +57,9 @@ fn both_layouts_give_the_same_set_by_any_path() {
     for keyed in [flat(), headed()] {
         let workspace = Workspace::new();
         write(&workspace, "set/train", &keyed);
+        workspace.write("set/preview.pgm", dot(9));
+        assert_eq!(Images::unlabelled(&workspace.path("set"), None).unwrap().len(), 3);
+        assert_eq!(Images::at(&[workspace.path("set")]).unwrap().len(), 3);
         workspace.write("set/property", "2,1,1");
         workspace.write("set/train.lst", "0\t7\tgone/1.jpg\n1\t10\tgone/2.jpg\n");
         let members = ["set/train.rec", "set/train.idx"].map(|name| (name, workspace.read(name)));
@@ -102,14 +105,12 @@ fn a_damaged_record_is_named_and_the_others_are_read() {
     let workspace = Workspace::new();
     let bad = [record(&[0.5], &dot(4)), record(&[7.0], &[]), vec![9, 0, 0, 0], record(&[7.0], &dot(5))];
     write(&workspace, "train", &flat().into_iter().chain((3..).zip(bad)).collect::<Vec<_>>());
-    let file = workspace.read("train.rec");
-    workspace.write("train.rec", &file[..file.len() - 8]);
     workspace.write("train.idx", [&workspace.read("train.idx")[..], b"7\t4\n"].concat());
 
     let data = read(&workspace, "train.rec");
-    assert_eq!(summary(&data), "10=3 7=1 7=2");
-    let causes =
-        [(3, "no whole number"), (5, "too short"), (6, "cut short"), (7, "no record starts"), (4, "empty")];
+    assert_eq!(summary(&data), "10=3 7=1 7=2 7=5");
+    assert_eq!(Images::at(&[workspace.path("train.rec")]).unwrap().ignored.unreadable.len(), 2);
+    let causes = [(3, "no whole number"), (5, "too short"), (7, "no record starts"), (4, "empty")];
     assert_eq!(data.ignored.unreadable.len(), causes.len());
     for (image, (key, cause)) in data.ignored.unreadable.iter().zip(causes) {
         assert!(image.path.ends_with(format!("train.rec#{key}")) && image.cause.contains(cause), "{image}");
@@ -136,4 +137,18 @@ fn the_index_may_be_saved_in_any_way_and_its_faults_are_named() {
     }
     std::fs::remove_file(workspace.path("set/train.idx")).unwrap();
     assert_refused(&workspace, "set/train.rec", "cannot read its index");
+}
+
+#[test]
+fn half_a_copy_does_not_pass_for_the_set() {
+    let (workspace, (file, index)) = (Workspace::new(), records(&flat()));
+    workspace.write("train.idx", &index);
+    for length in [file.len() / 2, file.len() - 8] {
+        workspace.write("train.rec", &file[..length]);
+        assert_refused(&workspace, "train.rec", "cut short");
+    }
+    workspace.write("train.rec", file);
+    workspace.write("train.idx", index.lines().next().unwrap());
+    let data = read(&workspace, "train.rec");
+    assert!(summary(&data) == "7=1" && data.ignored.unreadable[0].cause.contains("may be cut short"));
 }

@@ -19,7 +19,9 @@ fn with_pairs() -> Workspace {
 fn pairs_are_scored_as_eval_scores_them_and_no_weight_changes() {
     let workspace = with_pairs();
     let flags = "--verify lists/few.txt faces/many.txt --verify-images faces --verify-every 3";
-    let result = workspace.run(&format!("train faces --out run --epochs 2 {TINY} {flags}")).json();
+    let finished = workspace.run(&format!("train faces --out run --epochs 2 {TINY} {flags}"));
+    finished.assert_ends(0, &["trained on 4 of these people"]);
+    let result = finished.json();
     let lines = workspace.metrics("run", "verify");
     let places: Vec<String> = lines.iter().map(|line| format!("{} {}", line["set"], line["step"])).collect();
     assert!(
@@ -53,5 +55,7 @@ fn pairs_that_cannot_be_scored_stop_a_run_before_it_starts() {
     train("--verify faces/many.txt --landmarks points.txt")
         .assert_ends(1, &["many.txt", "--verify-landmarks"]);
     train("--verify-every 3").assert_ends(2, &["only with --verify"]);
+    (0..4).for_each(|person| workspace.write(&format!("faces/p{person}/4.pgm"), "P5 9 9 255 "));
+    train("--verify faces/many.txt").assert_ends(1, &["many.txt", "only 0 of the 30 pairs"]);
     assert!(!workspace.path("run").exists());
 }

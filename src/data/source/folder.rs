@@ -67,6 +67,10 @@ impl<'a> Folder<'a> {
         self.all(kind).filter(move |path| path.iter().count() == depth + 1)
     }
 
+    fn has_records(self) -> bool {
+        self.own(Kind::Other).any(|path| has_ending(path, "rec"))
+    }
+
     fn subfolders_with(self, kind: Kind) -> Vec<Self> {
         self.subfolders().into_iter().filter(|folder| folder.all(kind).next().is_some()).collect()
     }
@@ -107,10 +111,13 @@ impl<'a> Folder<'a> {
     }
 }
 
-/// Every image below the folder, whoever is in it.
+/// Every image below the folder, whoever is in it, or else its records.
 pub fn read_unlabelled(store: &Store, path: &Path) -> Result<Listing> {
-    let mut listing = Listing::new(Layout::OnePerson);
-    for found in store.walk(path)? {
+    let (mut listing, found) = (Listing::new(Layout::OnePerson), store.walk(path)?);
+    if (Folder { path, found: &found }).has_records() {
+        return read(store, path);
+    }
+    for found in found {
         match found.kind {
             Kind::Image => listing.entries.push(Entry::file(name_below(path, &found.path), found.path)),
             Kind::Other => listing.ignored.files.push(found.path),
@@ -216,7 +223,7 @@ fn side_of_table(path: &Path) -> Option<bool> {
 fn read_tables(store: &Store, folder: Folder, faults: &mut Vec<Unreadable>) -> Result<Option<Listing>> {
     let mut tables: Vec<(String, &Path, Listing)> = Vec::new();
     // The list that records were made from often lies beside them, and its images do not.
-    let has_records = folder.own(Kind::Other).any(|path| has_ending(path, "rec"));
+    let has_records = folder.has_records();
     for path in folder.own(Kind::Other).filter(|path| !has_records || has_ending(path, "rec")) {
         let name = own_name(path).to_lowercase();
         let name = [".gz", ".xz", ".bz2"].iter().find_map(|end| name.strip_suffix(end)).unwrap_or(&name);

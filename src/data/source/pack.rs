@@ -95,6 +95,10 @@ impl Pack {
         Some(Framing { input, stored, preprocessing, alignment: self.template })
     }
 
+    fn is_small(&self) -> bool {
+        self.file.bytes().len() <= MAX_CHECKED_BYTES
+    }
+
     pub fn check_template(&self, wanted: Option<Template>) -> Result<()> {
         match self.template.zip(wanted) {
             Some((own, wanted)) if own != wanted => {
@@ -148,6 +152,12 @@ impl Packed {
         self.row().pixel_checksum
     }
 
+    /// Fails if the pack was whole on opening and is no longer.
+    pub fn check_unchanged(&self) -> Result<()> {
+        ensure!(!self.pack.is_small() || self.pixels().is_ok(), "its pack has been written to");
+        Ok(())
+    }
+
     pub fn pixels(&self) -> Result<&[u8]> {
         let row = self.row();
         let pixels = self.pack.file.fetch(row.range().context(DAMAGED)?);
@@ -195,7 +205,7 @@ pub fn read(file: Mapped) -> Result<Listing> {
             content: Content::Packed(Packed { pack: Arc::clone(&pack), number }),
         });
     }
-    if bytes.len() <= MAX_CHECKED_BYTES {
+    if pack.is_small() {
         let is_damaged =
             |entry: &&Entry| matches!(&entry.content, Content::Packed(it) if it.pixels().is_err());
         if let Some(Entry { name, .. }) = listing.entries.par_iter().find_first(is_damaged) {

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use rayon::prelude::*;
 
 use super::store::{MAX_FILE_BYTES, Mapped, Store};
@@ -19,6 +19,7 @@ const MIDDLE: u32 = 2;
 const LAST: u32 = 3;
 /// A count of labels, one label and two ids.
 const HEADER_BYTES: usize = 24;
+const CUT_SHORT: &str = "the file ends before the record does";
 
 /// Where an image lies in a file of records.
 pub struct Record {
@@ -29,7 +30,7 @@ pub struct Record {
 impl Record {
     /// The encoded image.
     pub fn image(&self) -> Result<Cow<'_, [u8]>> {
-        let payload = payload(self.file.bytes(), self.at)?;
+        let (payload, _) = payload(self.file.bytes(), self.at)?;
         let start = Header::new(&payload)?.image_at;
         Ok(match payload {
             Cow::Borrowed(bytes) => Cow::Borrowed(&bytes[start..]),
@@ -56,8 +57,8 @@ impl Header {
     }
 }
 
-fn payload(file: &[u8], mut at: usize) -> Result<Cow<'_, [u8]>> {
-    const CUT_SHORT: &str = "the file ends before the record does: it is cut short, or has another's index";
+/// Also returns where the next record would start.
+fn payload(file: &[u8], mut at: usize) -> Result<(Cow<'_, [u8]>, usize)> {
     let mut joined: Option<Vec<u8>> = None;
     loop {
         let (&[magic, word], rest) = file
@@ -67,8 +68,9 @@ fn payload(file: &[u8], mut at: usize) -> Result<Cow<'_, [u8]>> {
         ensure!(magic == MAGIC, "no record starts at byte {at}: the file is damaged, or has another's index");
         let word = u32::from_le_bytes(word);
         let part = rest.get(..(word % (1 << LENGTH_BITS)) as usize).context(CUT_SHORT)?;
+        let next = at + 8 + part.len().next_multiple_of(4);
         match (word >> LENGTH_BITS, &mut joined) {
-            (WHOLE, None) => return Ok(part.into()),
+            (WHOLE, None) => return Ok((part.into(), next)),
             (FIRST, None) => joined = Some(part.into()),
             (kind @ (MIDDLE | LAST), Some(bytes)) => {
                 bytes.extend(MAGIC.iter().chain(part));
@@ -77,12 +79,12 @@ fn payload(file: &[u8], mut at: usize) -> Result<Cow<'_, [u8]>> {
                     "it is past the limit of {MAX_FILE_BYTES} bytes"
                 );
                 if kind == LAST {
-                    return Ok(std::mem::take(bytes).into());
+                    return Ok((std::mem::take(bytes).into(), next));
                 }
             }
             _ => bail!("the parts of the record are out of order at byte {at}"),
         }
-        at += 8 + part.len().next_multiple_of(4);
+        at = next;
     }
 }
 
@@ -111,12 +113,19 @@ pub fn read(store: &Store, path: &Path, labels: Labels) -> Result<Listing> {
     let index = read_text(store, &index_path).and_then(|text| read_index(&text));
     let index = index.with_context(|| format!("cannot read its index {index_path:?}"))?;
     let (file, file_name) = (store.map(path)?, own_name(path));
+    let last = index.iter().map(|&(_, at)| at).max().unwrap_or(0);
+    let end = match payload(file.bytes(), last) {
+        Err(error) if error.downcast_ref() == Some(&CUT_SHORT) => {
+            bail!("its {} bytes end before the last record of its index: it is cut short", file.bytes().len())
+        }
+        found => found.map_or(usize::MAX, |(_, end)| end),
+    };
     // With leading zeros the names sort as the keys do.
     let digits = index.last().map_or(0, |(key, _)| key.to_string().len());
     let name = |key: u64| format!("{file_name}#{key:0digits$}");
 
     let header = |&(_, at): &(u64, usize)| {
-        let Header { label, is_range, .. } = Header::new(&payload(file.bytes(), at)?)?;
+        let Header { label, is_range, .. } = Header::new(&payload(file.bytes(), at)?.0)?;
         let is_usable = is_range || labels == Labels::Optional || label.fract() == 0.0;
         ensure!(is_usable, "its label {label} is no whole number");
         // Adding zero turns −0 into 0.
@@ -140,6 +149,12 @@ pub fn read(store: &Store, path: &Path, labels: Labels) -> Result<Listing> {
                 ));
             }
         }
+    }
+    if let Some(unlisted @ 1..) = file.bytes().len().checked_sub(end) {
+        let fault = anyhow!(
+            "it lacks the records in the last {unlisted} bytes of {file_name:?}, and may be cut short"
+        );
+        listing.ignored.unreadable.push(Unreadable::new(&index_path, None, &fault));
     }
     listing.tables = vec![index_path, path.with_file_name("property")];
     Ok(listing)
