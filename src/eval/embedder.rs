@@ -113,7 +113,8 @@ impl Embedder {
 
     /// Fails where [`Self::embed`] would, and else returns the same with rows of no width. It only decodes.
     pub(super) fn rehearse(&self, images: &Images) -> Result<Embedded> {
-        let decode = |index| images.picture(index, Some(self.template)).map(|(_, origin)| origin);
+        let template = Some(self.template);
+        let decode = |index| images.picture(index, template).map(|(_, origin)| origin);
         let mut embedded = self.start(images)?;
         self.sort(images, 0, (0..images.len()).into_par_iter().map(decode).collect(), &mut embedded)?;
         let (rows, doubt) =
