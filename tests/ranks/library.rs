@@ -99,6 +99,20 @@ fn fail_on_one_rank() {
     });
 }
 
+#[test]
+#[ignore = "a part of another test"]
+fn trade_and_then_differ() {
+    as_a_rank(|device, rank| {
+        let team = device.team();
+        // More than one piece from rank 0, and nothing from rank 1.
+        let long: Vec<u32> = (0..3 << 20).collect();
+        assert!(team.concatenate(if rank.leads() { long.clone() } else { Vec::new() }).unwrap() == long);
+        assert_eq!(team.broadcast(|| Ok(vec![7; 3])).unwrap(), [7; 3]);
+        assert!(team.any(!rank.leads()).unwrap() && !team.any(false).unwrap());
+        assert!(team.gather(&vec![0_u8; 1 + rank.index]).is_err());
+    });
+}
+
 #[track_caller]
 fn assert_close(found: &[u8], expected: &[u8]) {
     let [found, expected] =
@@ -170,6 +184,10 @@ simulated! {
             assert!(state(0) == state(ranks - 1));
             assert_close(&state(0), &tiny(batches).run(&Device::CPU, None, STEPS - 1).checkpoints[0]);
         }
+    }
+
+    fn messages_of_any_length_cross_and_the_stand_in_refuses_calls_that_differ() {
+        launch(&Workspace::new(), "trade_and_then_differ", 2, &[]);
     }
 
     fn a_loss_that_is_not_finite_on_one_rank_blocks_the_update_on_all() {
