@@ -9,7 +9,9 @@ from pathlib import Path
 from .part import Finished, Part, Row
 
 SANITIZERS = ["memcheck", "racecheck", "initcheck", "synccheck"]
-FAMILIES = "conv stem chain linear norm max-pool average-pool add-relu dropout augment loss optimizer step"
+FAMILIES = (
+    "conv stem chain linear norm max-pool average-pool add-relu dropout augment head loss optimizer step"
+)
 # So that one slow or hung command leaves time for the others.
 SANITIZER_SECONDS = 60
 CONFORMANCE_SECONDS = 30
