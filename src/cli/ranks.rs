@@ -23,9 +23,6 @@ use super::output::{hush, note, tell};
 const HEADING: &str = "Several GPUs";
 /// Tells a process that `--gpus` started which rank it is.
 const CHILD_RANK: &str = "FACEKILN_CHILD_RANK";
-const INTERFACES: &str = "NCCL_SOCKET_IFNAME";
-const NEEDS_GPUS: &str =
-    "ranks need an NVIDIA GPU each. On the CPU, start one process: --accumulate takes the same steps";
 /// NCCL's teardown may wait for a rank that is gone, and by then the run is saved.
 const CLOSING: Duration = Duration::from_secs(10);
 
@@ -80,14 +77,22 @@ impl Ranks {
         let mut ranks =
             Self { rank, origin, local, meeting: None, children: Children::default(), team: OnceLock::new() };
         if device == DeviceChoice::Cpu && ranks.needs_nccl() {
-            return Err(Failure::Usage(anyhow!("--device cpu cannot be shared out: {NEEDS_GPUS}")));
+            return Err(Failure::Usage(anyhow!("--device cpu cannot be shared out: {}", ranks.needs_gpus())));
+        }
+        let defaults = [
+            // Registering a graph's buffers can hang where tiny collectives follow large ones, as a step's do.
+            ("NCCL_GRAPH_REGISTER", "0", origin != Origin::Nobody),
+            ("NCCL_SOCKET_IFNAME", "lo", origin == Origin::Flag),
+        ];
+        for (name, value, _) in
+            defaults.into_iter().filter(|&(name, _, applies)| applies && env::var_os(name).is_none())
+        {
+            // SAFETY: the driver has not started, so the only other threads are idle workers, which do not read the
+            // environment.
+            unsafe { env::set_var(name, value) };
         }
         if origin == Origin::Flag {
             ranks.gpu_of(rank.count - 1, device)?;
-            if env::var_os(INTERFACES).is_none() {
-                // SAFETY: the only other threads are idle workers, which do not read the environment.
-                unsafe { env::set_var(INTERFACES, "lo") };
-            }
         }
         if rank.count == 1 {
             return Ok(ranks);
@@ -122,6 +127,17 @@ impl Ranks {
         self.rank.count > 1 || self.origin == Origin::Flag
     }
 
+    fn needs_gpus(&self) -> String {
+        let Rank { index, count } = self.rank;
+        let mend = match self.origin {
+            Origin::Launcher => format!(
+                "A launcher's variables, such as RANK and WORLD_SIZE, make this rank {index} of {count}: --alone ignores them"
+            ),
+            _ => "On the CPU, leave --gpus out".into(),
+        };
+        format!("ranks need an NVIDIA GPU each. {mend}, and --accumulate takes the same steps in one process")
+    }
+
     /// This rank's GPU. The ranks of a machine count on from the one that was `asked` for.
     pub fn device(&self, asked: DeviceChoice) -> Result<DeviceChoice> {
         if self.needs_nccl() { self.gpu_of(self.local, asked) } else { Ok(asked) }
@@ -130,7 +146,7 @@ impl Ranks {
     fn gpu_of(&self, local: usize, asked: DeviceChoice) -> Result<DeviceChoice> {
         let own = local + if let DeviceChoice::Cuda(first) = asked { first } else { 0 };
         match Device::gpu_count()? {
-            0 => bail!("no GPU was found, and {NEEDS_GPUS}"),
+            0 => bail!("no GPU was found, and {}", self.needs_gpus()),
             // The launcher may show each rank only its own.
             1 if self.origin == Origin::Launcher && own == local => Ok(DeviceChoice::Cuda(0)),
             count if own < count => Ok(DeviceChoice::Cuda(own)),

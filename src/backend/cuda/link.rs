@@ -145,6 +145,8 @@ impl Link {
 
     /// It waits for every graph with a collective to be dropped, and may wait for the other ranks to close.
     pub fn close(&self) -> Result<()> {
+        // NCCL restores the thread's device afterwards, which on a new thread would open the first GPU.
+        self.stage.lock().unwrap_or_else(PoisonError::into_inner).stream.context().bind_to_thread()?;
         let taken = mem::take(&mut *self.communicator.write().unwrap_or_else(PoisonError::into_inner));
         // SAFETY: the handle is live, and nothing else has it now.
         taken.map_or(Ok(()), |communicator| self.nccl.outcome(unsafe { (self.nccl.destroy)(communicator.0) }))
