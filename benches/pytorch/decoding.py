@@ -80,6 +80,8 @@ def by_facekiln(binary: str, path: Path, channels: int, scratch: Path) -> np.nda
 
 
 def main() -> None:
+    if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
+        sys.exit(__doc__)
     binary, *folders = sys.argv[1:]
     given = [
         path

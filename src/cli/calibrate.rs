@@ -62,8 +62,8 @@ pub fn run(
     }
     if far * (found.images as f64) < 1.0 {
         note(format!(
-            "{} images are too few to measure that rate for identify without a gallery, whose threshold just refuses \
-             them all",
+            "{} images are too few to measure that rate for identify without a gallery, so that threshold is set \
+             just above all of theirs",
             found.images
         ));
     }

@@ -15,6 +15,10 @@ use super::{Failure, Global};
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("action").required(true).args(["data", "list", "remove"]))]
+// The parser would put the group in front of the model.
+#[command(
+    override_usage = "facekiln enroll [OPTIONS] --gallery <FILE> <MODEL> <DATA|--list|--remove <NAME>>"
+)]
 pub struct Arguments {
     /// A model that train or import saved
     model: PathBuf,
@@ -63,7 +67,7 @@ pub fn run(arguments: Arguments, global: &Global) -> Result<(), Failure> {
     for (name, images) in people.iter().filter(|_| arguments.list) {
         print(format!("{images:>6}  {name:?}"))?;
     }
-    let added = added.map(|added| format!(", of which {added} are new")).unwrap_or_default();
+    let added = added.map(|added| format!(", {added} of them new")).unwrap_or_default();
     Ok(print(format!("{path:?} holds {} people in {images} images{added}", people.len()))?)
 }
 

@@ -26,6 +26,7 @@ mod report;
 mod reproduce;
 mod resume;
 mod signals;
+mod summary;
 mod train;
 mod validate;
 

@@ -92,5 +92,5 @@ impl Progress {
 }
 
 pub fn verified(Verified { set, accuracy, deviation, pairs, .. }: &Verified) -> String {
-    format!("{:.2}% ± {:.2} on {pairs} of {set:?}", 100.0 * accuracy, 100.0 * deviation)
+    format!("{:.2}% ± {:.2}% on {pairs} of {set:?}", 100.0 * accuracy, 100.0 * deviation)
 }

@@ -8,20 +8,19 @@ use clap::Args;
 use facekiln::backend::{Device, LiveTensors};
 use facekiln::data::{Dataset, Manifest, Split};
 use facekiln::eval::Tests;
-use facekiln::models::Model;
 use facekiln::report::Reporter;
 use facekiln::tape::{Network, Precision, Weights};
 use facekiln::train::{
     Checkpoint, Diverged, Event, Flags, Head, ModelFile, Occasion, Outcome, Pretrained, RunFolder,
-    RunIdentity, Saving, Settings, Stopped, Trainer, TrainingState, Verified, check_ranks_agree,
+    RunIdentity, Saving, Settings, Stopped, Trainer, TrainingState, check_ranks_agree,
 };
-use serde::{Deserialize, Serialize};
 
-use super::output::{note, print, print_json};
-use super::progress::{self, Progress};
+use super::output::note;
+use super::progress::Progress;
 use super::ranks::{RankFlags, Ranks};
 use super::resume::Earlier;
 use super::signals::Signals;
+use super::summary::{Figures, Summary, print_summary};
 use super::{Failure, Global, note_idle};
 
 #[derive(Args)]
@@ -39,46 +38,6 @@ pub struct Arguments {
     flags: Flags,
     #[command(flatten)]
     ranks: RankFlags,
-}
-
-/// What a run came to. Its folder keeps this.
-#[derive(Serialize, Deserialize)]
-struct Figures {
-    device: String,
-    precision: Precision,
-    model: Model,
-    classes: usize,
-    train_images: usize,
-    holdout_images: usize,
-    batch_size: usize,
-    /// In a step, where there are several.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    batches: Option<usize>,
-    steps: usize,
-    steps_without_triplets: usize,
-    loss: Option<f64>,
-    accuracy: Option<f64>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    verification: Vec<Verified>,
-}
-
-#[derive(Serialize)]
-struct Summary {
-    /// `None` for a finished run whose folder lacks them.
-    #[serde(flatten)]
-    figures: Option<Figures>,
-    seconds: f64,
-    model_file: String,
-}
-
-impl Summary {
-    fn new(figures: Option<Figures>, started: Instant, folder: &RunFolder) -> Self {
-        Self {
-            figures,
-            seconds: started.elapsed().as_secs_f64(),
-            model_file: folder.model_path().display().to_string(),
-        }
-    }
 }
 
 /// What a run starts from.
@@ -355,25 +314,4 @@ fn describe(settings: &Settings, data: &Dataset, trainer: &Trainer) {
             "warning: steps of {several}{batch} images give work to only {busy} of the {ranks} GPUs"
         ));
     }
-}
-
-fn print_summary(summary: &Summary, global: &Global) -> Result<()> {
-    if let Some(Figures { steps_without_triplets: without @ 1.., steps, .. }) = summary.figures {
-        note(format!(
-            "no valid triplets in {without} of {steps} steps: a batch needs two images of one person and one of another"
-        ));
-    }
-    if global.json {
-        return print_json(summary);
-    }
-    if let Some(Figures { loss: Some(loss), .. }) = summary.figures {
-        print(format!("loss      {loss:.4}"))?;
-    }
-    if let Some(Figures { accuracy: Some(accuracy), holdout_images, .. }) = summary.figures {
-        print(format!("accuracy  {:.2}% of {holdout_images} held-out images", 100.0 * accuracy))?;
-    }
-    for verified in summary.figures.iter().flat_map(|figures| &figures.verification) {
-        print(format!("pairs     {}", progress::verified(verified)))?;
-    }
-    print(format!("saved     {:?} after {:.1} s", summary.model_file, summary.seconds))
 }

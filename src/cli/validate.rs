@@ -52,7 +52,7 @@ pub fn run(Arguments { only }: Arguments, global: &Global) -> Result<(), Failure
 
 fn row(check: &Check) -> String {
     let Check { name, error, bound, detail } = check;
-    let figures = format!("error {error:8.2e}  bound {bound:8.2e}  {name}");
+    let figures = format!("error {error:8.2e}  bound {:8.2e}  {name}", bound.abs());
     match check.passed() {
         true => format!("ok    {figures}"),
         false => detail.lines().fold(format!("FAIL  {figures}"), |row, line| row + "\n      " + line),

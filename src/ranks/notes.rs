@@ -91,20 +91,19 @@ impl Notes {
     pub fn read(&mut self) {
         let token = self.own.token;
         for (peer, heard) in self.peers.iter_mut().zip(&mut self.own.heard) {
-            // Before the note, which then has the last words of a rank that is found dead. A rank that has not
-            // answered yet may be about to take its lock, and a probe would be in its way.
-            let file = peer.note.as_ref().and_then(|_| File::open(lock_path(&self.folder, peer.index)).ok());
-            let lock = file.map(|file| file.try_lock_shared());
+            // Only for a rank that has answered. Any other may be about to take its lock, and this would be in its way.
+            let probe = || File::open(lock_path(&self.folder, peer.index)).map(|file| file.try_lock_shared());
+            // Before the note, which then has the last words of a rank that is found dead.
+            peer.is_dead |= peer.shows_lock && matches!(probe(), Ok(Ok(())));
             let bytes = fs::read(note_path(&self.folder, peer.index));
             peer.has_left = *heard != 0 && bytes.is_err();
-            peer.is_dead |= peer.shows_lock && matches!(lock, Some(Ok(())));
-            peer.shows_lock |= matches!(lock, Some(Err(TryLockError::WouldBlock)));
             let Some(note) = bytes.ok().and_then(|it| serde_json::from_slice::<Note>(&it).ok()) else {
                 continue;
             };
             *heard = note.token;
             let is_its_own = peer.note.as_ref().is_none_or(|earlier| earlier.token == note.token);
             if note.heard.contains(&token) && is_its_own && peer.note.as_ref() != Some(&note) {
+                peer.shows_lock = peer.shows_lock || matches!(probe(), Ok(Err(TryLockError::WouldBlock)));
                 (peer.note, peer.changed) = (Some(note), self.own.beat);
             }
         }
