@@ -8,6 +8,7 @@ mapped files do not count. It needs Linux.
 
 import argparse
 import json
+import os
 import subprocess
 import tempfile
 import time
@@ -64,6 +65,8 @@ def main() -> None:
             (write_folders if options.folders else write_records)(
                 data, faces(count // IMAGES_A_PERSON, IMAGES_A_PERSON)
             )
+            # Or the first commands would share the machine with the writing of the set.
+            os.sync()
             train: list[str | Path] = ["train", data, "--out", run, "--steps", str(STEPS), *flags]
             commands: list[list[str | Path]] = [["inspect", data], ["pack", data, "--out", pack], train]
             for command in commands:
