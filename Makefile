@@ -36,7 +36,7 @@ simulator:
 lint: nvcc $(VENV)/installed
 	cargo fmt --all --check
 	cargo clippy --release --locked --workspace --all-targets -- --deny warnings
-	RUSTDOCFLAGS="--deny warnings" cargo doc --release --locked --no-deps --lib
+	RUSTDOCFLAGS="--deny warnings" cargo doc --release --locked --no-deps --workspace --lib --examples
 	find kernels \( -name '*.cu' -o -name '*.cuh' \) -exec $(VENV)/bin/clang-format --dry-run --Werror {} +
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
