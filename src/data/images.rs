@@ -88,7 +88,7 @@ impl Images {
     /// Takes each image's five points from a table, or from a folder of `.5pt` files. An image that has none there
     /// is unreadable.
     pub fn with_landmarks(mut self, source: &Path) -> Result<Self> {
-        if self.template().is_some() || self.framing().is_some() {
+        if !self.pack_of_first().is_none_or(Pack::takes_landmarks) {
             bail!("the pack's images are aligned or resized already: give --landmarks to `pack` instead");
         }
         let found =

@@ -77,9 +77,8 @@ impl<'a> Loaded<'a> {
             Form::Encoded(bytes) => decode(&bytes).inspect(|image| origin.size = image.dimensions())?,
             Form::Decoded(image) => image.clone(),
             Form::Packed(packed) => {
-                let is_whole_photo = packed.pack.template.is_none() && packed.pack.framing().is_none();
                 ensure!(
-                    points.is_none() || is_whole_photo,
+                    points.is_none() || packed.pack.takes_landmarks(),
                     "it has landmarks, and its pack has changed its size"
                 );
                 packed.pack.check_template(template)?;

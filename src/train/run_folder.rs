@@ -157,7 +157,7 @@ impl RunFolder {
             }
             Ok(file.flush()?)
         };
-        if path.exists() { Ok(()) } else { whole_file::replace_with(&path, fill, || Ok(())) }
+        if path.exists() { Ok(()) } else { whole_file::create_with(&path, fill, || Ok(())) }
     }
 
     /// The metrics, cut back to the first `steps`.

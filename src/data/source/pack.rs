@@ -95,6 +95,11 @@ impl Pack {
         Some(Framing { input, stored, preprocessing, alignment: self.template })
     }
 
+    /// Whether its images are as they were found, so that their photos' landmarks still fit them.
+    pub fn takes_landmarks(&self) -> bool {
+        self.template.is_none() && self.fit.is_none()
+    }
+
     fn is_small(&self) -> bool {
         self.file.bytes().len() <= MAX_CHECKED_BYTES
     }
